@@ -1,0 +1,1 @@
+"""Gradient accumulation in Flax. Start with `gradaccum.accumulation`."""

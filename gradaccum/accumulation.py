@@ -1,0 +1,280 @@
+"""Gradient accumulation, four ways. This file can be copied out alone.
+
+One *update* of the optimizer learns from a *superbatch*, cut into k
+*micro-batches*; a *micro-step* takes the gradient of one of them. One rule
+makes the update the same for every k: sum the loss, sum the count, divide once.
+
+  state = init(model, tx)
+  update = scan(loss_fn, tx, k)  # Or multisteps, loop or none.
+  state, totals, seen = update(state, superbatch)  # Deletes the old state.
+  model = to_model(state)
+
+`loss_fn(model, batch)` returns the *summed* loss, the count that it sums over
+(examples or tokens; padding counts 0) and a pytree of summed metrics. A
+superbatch is a pytree of `[rows, ...]` arrays; pad a short one. To watch, pass
+`observe(state, micro, total)`: `seen` stacks what it returns, a row for each
+micro-step. `jit` lets a caller inspect or shard the compiled programs.
+
+Beware: on the CPU, XLA runs a stock convolution such as `nnx.Conv` many times
+slower inside `scan`. Use `loop` there, or write the convolution as a matmul.
+"""
+
+from collections.abc import Callable, Iterator
+import functools
+from typing import Any, NamedTuple
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import optax
+
+Tree = Any
+LossFn = Callable[[Any, Tree], tuple[Any, Any, Tree]]
+
+
+class State(NamedTuple):
+  """What lasts from one update to the next, under any strategy."""
+
+  graphdef: nnx.GraphDef
+  params: Tree
+  model_state: Tree  # BatchNorm statistics, RNG streams, ...
+  opt_state: Tree
+  updates: jax.Array
+
+
+class Sums(NamedTuple):
+  """Sums over some examples. Those of two batches simply add."""
+
+  grads: Tree  # Summed over micro-steps, this is the accumulator.
+  loss: jax.Array
+  count: jax.Array
+  metrics: Tree
+
+
+Observe = Callable[[State, Sums, Sums], Tree] | None
+Result = tuple[State, Sums, Tree]
+Update = Callable[[State, Tree], Result]
+
+# Donating lets XLA write the new state over the old one, not beside it.
+donating_jit = functools.partial(jax.jit, donate_argnums=0)
+
+
+def init(model: nnx.Module, tx: optax.GradientTransformation) -> State:
+  """Returns the first state. It is a copy, so donation spares `model`."""
+  graphdef, *variables = nnx.split(model, nnx.Param, ...)
+  params, model_state = map(nnx.to_pure_dict, variables)
+  state = State(graphdef, params, model_state, None, jnp.int32(0))
+  return jax.jit(lambda s: s._replace(opt_state=tx.init(s.params)))(state)
+
+
+def to_model(state: State) -> Any:
+  """Returns the model. It shares the state's arrays, until the next update."""
+  return nnx.merge(state.graphdef, state.params, state.model_state)
+
+
+def scan(
+    loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
+    observe: Observe = None, jit: Callable = donating_jit,
+    axis_name: str | None = None,
+) -> Update:
+  """One compiled call per superbatch, which loops over the micro-batches."""
+
+  def micro_step(carry: tuple[State, Sums], batch: Tree) -> Tree:
+    state, total = carry
+    # The gradient is taken inside the loop, so activations die with each turn.
+    state, micro = _gradient(loss_fn, state, batch)
+    total = optax.tree.add(total, micro)
+    return (state, total), observe and observe(state, micro, total)
+
+  @jit
+  def update(state: State, superbatch: Tree) -> Result:
+    total = _zeros(loss_fn, state, next(_split(superbatch, k)))
+    batches = jax.tree.map(lambda x: x.reshape(k, -1, *x.shape[1:]), superbatch)
+    (state, total), seen = jax.lax.scan(micro_step, (state, total), batches)
+    if axis_name:  # Under `shard_map`, devices add up once, after the loop.
+      total = jax.lax.psum(total, axis_name)
+    state = _apply(_divide_by_count(tx), state, total.grads, total.count)
+    return state, total._replace(grads=None), seen
+
+  return update
+
+
+def exact_multisteps(
+    tx: optax.GradientTransformation, k: int
+) -> tuple[optax.MultiSteps, Callable[[State], State]]:
+  """Returns a repaired `optax.MultiSteps`, and the call that starts an update.
+
+  Plain `optax.MultiSteps(tx, k)` is all you need if every micro-batch has the
+  same count and every superbatch is full. Three repairs make it exact always.
+  """
+  multi = optax.MultiSteps(
+      _divide_by_count(tx),  # 1. Divide by the true count, not by k...
+      k,
+      use_grad_mean=False,  # 2. ...so accumulate sums, not a mean of means.
+      accumulator_dtype=float,
+  )
+
+  def refresh(state: State) -> State:
+    # 3. Start from real zeros. MultiSteps multiplies by 0, which keeps a NaN.
+    fresh = multi.init(state.params)._replace(
+        inner_opt_state=state.opt_state, gradient_step=state.updates)
+    return state._replace(opt_state=fresh)
+
+  return multi, refresh
+
+
+def multisteps(
+    loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
+    observe: Observe = None, jit: Callable = donating_jit,
+) -> Update:
+  """One compiled call per micro-batch; the optimizer holds the accumulator."""
+  multi, refresh = exact_multisteps(tx, k)
+
+  @jit
+  def start(state: State, batch: Tree) -> tuple[State, Sums]:
+    return refresh(state), _zeros(loss_fn, state, batch)._replace(grads=None)
+
+  @jit
+  def micro_step(carry: tuple[State, Sums], batch: Tree) -> Tree:
+    state, total = carry
+    state, micro = _gradient(loss_fn, state, batch)
+    total = total._replace(grads=state.opt_state.acc_grads)
+    total = optax.tree.add(total, micro)  # MultiSteps adds the grads itself.
+    # It also runs `tx` on every call. A count of 0 voids all but the last.
+    count = jnp.where(state.opt_state.mini_step == k - 1, total.count, 0)
+    state = _apply(multi, state, micro.grads, count)
+    seen = observe and observe(state, micro, total)
+    return (state, total._replace(grads=None)), seen
+
+  def update(state: State, superbatch: Tree) -> Result:
+    (state, total), seen = _drive(start, micro_step, state, superbatch, k)
+    state = state._replace(opt_state=state.opt_state.inner_opt_state)
+    return state, total, seen
+
+  return update
+
+
+def loop(
+    loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
+    observe: Observe = None, jit: Callable = donating_jit,
+) -> Update:
+  """The PyTorch habit: zero the gradients, add k times, then apply."""
+
+  @jit
+  def start(state: State, batch: Tree) -> tuple[State, Sums]:
+    return state, _zeros(loss_fn, state, batch)
+
+  @jit
+  def micro_step(carry: tuple[State, Sums], batch: Tree) -> Tree:
+    state, total = carry
+    state, micro = _gradient(loss_fn, state, batch)
+    total = optax.tree.add(total, micro)
+    return (state, total), observe and observe(state, micro, total)
+
+  @jit
+  def apply(state: State, total: Sums) -> State:
+    return _apply(_divide_by_count(tx), state, total.grads, total.count)
+
+  def update(state: State, superbatch: Tree) -> Result:
+    (state, total), seen = _drive(start, micro_step, state, superbatch, k)
+    return apply(state, total), total._replace(grads=None), seen
+
+  return update
+
+
+def none(
+    loss_fn: LossFn, tx: optax.GradientTransformation, k: int = 1,
+    observe: Observe = None, jit: Callable = donating_jit,
+) -> Update:
+  """The reference: the whole superbatch at once, whatever k is."""
+
+  @jit
+  def update(state: State, superbatch: Tree) -> Result:
+    state, total = _gradient(loss_fn, state, superbatch)
+    seen = observe and _stack([observe(state, total, total)])
+    state = _apply(_divide_by_count(tx), state, total.grads, total.count)
+    return state, total._replace(grads=None), seen
+
+  return update
+
+
+Strategy = Callable[..., Update]
+STRATEGIES: dict[str, Strategy] = {
+    'none': none, 'loop': loop, 'multisteps': multisteps, 'scan': scan}
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _gradient(loss_fn: LossFn, state: State, batch: Tree) -> tuple[State, Sums]:
+  """Runs forward and backward; returns the model's new state and the sums."""
+
+  def forward(params: Tree) -> Tree:
+    model = to_model(state._replace(params=params))
+    loss, count, metrics = loss_fn(model, batch)
+    _, _, model_state = nnx.split(model, nnx.Param, ...)
+    return loss, (nnx.to_pure_dict(model_state), loss, count, metrics)
+
+  grads, (model_state, *sums) = jax.grad(forward, has_aux=True)(state.params)
+  micro = jax.tree.map(  # In bfloat16, 256 + 1 is 256.
+      lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)),
+      Sums(grads, *sums))
+  # Padding alone may give NaNs, so select: multiplying by 0 would keep them.
+  model_state, micro = optax.tree.where(
+      micro.count != 0,
+      (model_state, micro), (state.model_state, optax.tree.zeros_like(micro)))
+  return state._replace(model_state=model_state), micro
+
+
+def _divide_by_count(tx: optax.GradientTransformation) -> Any:
+  """Makes `tx` take a summed gradient and its count, and skip a count of 0."""
+
+  def update(grads: Tree, opt_state: Tree, params: Tree, count: Any) -> Tree:
+    # `g / count` can cost one more copy of the parameters than this does.
+    mean = jax.tree.map(lambda g: g * (1 / count.astype(g.dtype)), grads)
+    new = tx.update(optax.tree.cast_like(mean, params), opt_state, params)
+    old = optax.tree.zeros_like(new[0]), opt_state
+    return optax.tree.where(count != 0, new, old)
+
+  return optax.GradientTransformationExtraArgs(tx.init, update)
+
+
+def _apply(tx: Any, state: State, grads: Tree, count: jax.Array) -> State:
+  change, opt_state = tx.update(
+      grads, state.opt_state, state.params, count=count)
+  return state._replace(
+      params=optax.apply_updates(state.params, change),
+      opt_state=opt_state,
+      updates=state.updates + (count != 0))
+
+
+def _zeros(loss_fn: LossFn, state: State, batch: Tree) -> Sums:
+  """Returns an empty accumulator, without running the model."""
+  return optax.tree.zeros_like(_gradient.eval_shape(loss_fn, state, batch)[1])
+
+
+def _split(superbatch: Tree, k: int) -> Iterator[Tree]:
+  """Yields k consecutive micro-batches. NumPy arrays stay on the host."""
+  sizes = {x.shape[:1] for x in jax.tree.leaves(superbatch)}
+  if len(sizes) != 1 or () in sizes or k < 1 or min(sizes)[0] % k:
+    raise ValueError(
+        f'Cannot split arrays with leading shapes {sorted(sizes)} into {k} '
+        'micro-batches. Pad them all to one multiple of k rows.')
+  rows = min(sizes)[0] // k
+  for i in range(0, rows * k, rows):
+    yield jax.tree.map(lambda x, i=i: x[i:i + rows], superbatch)
+
+
+def _drive(
+    start: Callable, micro_step: Callable, state: State, superbatch: Tree,
+    k: int,
+) -> Tree:
+  """What `lax.scan` does, but in Python: one call per micro-batch."""
+  carry, seen = start(state, next(_split(superbatch, k))), []
+  for batch in _split(superbatch, k):
+    carry, row = micro_step(carry, batch)
+    seen.append(row)
+  return carry, _stack(seen)
+
+
+@jax.jit
+def _stack(rows: list[Tree]) -> Tree:
+  return jax.tree.map(lambda *xs: jnp.stack(xs), *rows)
