@@ -1,0 +1,32 @@
+"""All of MNIST. Override any key with --config.KEY=VALUE."""
+
+import ml_collections
+
+
+def get_config() -> ml_collections.ConfigDict:
+  config = ml_collections.ConfigDict()
+
+  config.accumulation = 'scan'  # The switch: scan, multisteps, loop or none.
+  config.batch_size = 128  # Examples per update, over all devices.
+  config.accum_steps = 4  # k: micro-batches per update. Divides batch_size.
+  config.memory_limit_mb = 0.0  # If set, use the smallest k that fits, in MiB.
+
+  config.dataset = 'mnist'  # Or sample, fashion_mnist, kmnist, or a path.
+  config.model = 'cnn'  # Or mlp, whose parameters outweigh its activations.
+  config.norm = 'none'  # Or group, or batch (whose result depends on k).
+  config.dropout_rate = 0.0
+
+  config.optimizer = 'sgd'  # Or adamw; give it a learning rate near 0.001.
+  config.learning_rate = 0.1  # The schedule's peak.
+  config.momentum = 0.9  # For sgd.
+  config.schedule = 'cosine'  # With warm-up, counted in updates. Or constant.
+  config.weight_decay = 0.0  # Once per update; 0 is off.
+  config.clip_norm = 0.0  # Of the whole update's gradient; 0 is off.
+
+  config.num_epochs = 10
+  config.max_updates = -1  # Stop early, on the same schedule; -1 is off.
+  config.seed = 0
+  config.trace_every = 20  # Trace updates 1, 21, 41, ...; 0 is off.
+  config.resume = False  # Continue the run in the workdir, if there is one.
+
+  return config

@@ -1,0 +1,13 @@
+"""A short run on the bundled sample of MNIST. It needs no network."""
+
+import ml_collections
+
+from configs import default
+
+
+def get_config() -> ml_collections.ConfigDict:
+  config = default.get_config()
+  config.dataset = 'sample'
+  config.num_epochs = 4
+  config.trace_every = 10
+  return config
