@@ -22,7 +22,7 @@ flags.DEFINE_enum(
     'mode', 'train', ['train', 'compare'],
     'Train, or measure the strategies side by side.', case_sensitive=False)
 config_flags.DEFINE_config_file(
-    'config', str(CONFIGS / 'default.py'), 'A config file, or a bundled name.')
+    'config', None, 'A config file, or a bundled one: default or quick.')
 flags.DEFINE_string('coordinator_address', None, 'HOST:PORT of process 0.')
 flags.DEFINE_integer('num_processes', None, 'How many hosts take part.')
 flags.DEFINE_integer('process_id', None, 'Which of them this is, from 0.')

@@ -93,34 +93,47 @@ def scan(
     (state, total), seen = jax.lax.scan(micro_step, (state, total), batches)
     if axis_name:  # Under `shard_map`, devices add up once, after the loop.
       total = jax.lax.psum(total, axis_name)
-    state = _apply(_divide_by_count(tx), state, total.grads, total.count)
-    return state, total._replace(grads=None), seen
+    return _apply(tx, state, total), total._replace(grads=None), seen
 
   return update
 
 
 def exact_multisteps(
     tx: optax.GradientTransformation, k: int
-) -> tuple[optax.MultiSteps, Callable[[State], State]]:
-  """Returns a repaired `optax.MultiSteps`, and the call that starts an update.
+) -> tuple[Callable[[State], State], Callable[[State, Tree, Any], State]]:
+  """Repairs `optax.MultiSteps`. Returns `reset` and `add`.
 
   Plain `optax.MultiSteps(tx, k)` is all you need if every micro-batch has the
   same count and every superbatch is full. Three repairs make it exact always.
   """
-  multi = optax.MultiSteps(
-      _divide_by_count(tx),  # 1. Divide by the true count, not by k...
-      k,
-      use_grad_mean=False,  # 2. ...so accumulate sums, not a mean of means.
-      accumulator_dtype=float,
-  )
 
-  def refresh(state: State) -> State:
+  def wrap(count: Any) -> optax.MultiSteps:
+    def update(grads: Tree, opt_state: Tree, params: Tree) -> Tree:
+      # 1. Divide by the true count, not by k.
+      return tx.update(_mean(grads, count, params), opt_state, params)
+
+    return optax.MultiSteps(
+        optax.GradientTransformation(tx.init, update),
+        lambda _: k + (count == 0),  # With no examples, the k-th is not enough.
+        use_grad_mean=False,  # 2. Accumulate sums, not a mean of means.
+        accumulator_dtype=float)
+
+  def reset(state: State) -> State:
     # 3. Start from real zeros. MultiSteps multiplies by 0, which keeps a NaN.
-    fresh = multi.init(state.params)._replace(
-        inner_opt_state=state.opt_state, gradient_step=state.updates)
-    return state._replace(opt_state=fresh)
+    return state._replace(opt_state=wrap(0).init(state.params)._replace(
+        inner_opt_state=state.opt_state, gradient_step=state.updates))
 
-  return multi, refresh
+  def add(state: State, grads: Tree, count_so_far: Any) -> State:
+    change, multi = wrap(count_so_far).update(
+        grads, state.opt_state, state.params)
+    # Its "no change" between updates is also a product with 0.
+    change = optax.tree.where(
+        multi.mini_step == 0, change, optax.tree.zeros_like(change))
+    return state._replace(
+        params=optax.apply_updates(state.params, change),
+        opt_state=multi, updates=multi.gradient_step)
+
+  return reset, add
 
 
 def multisteps(
@@ -128,21 +141,19 @@ def multisteps(
     observe: Observe = None, jit: Callable = donating_jit,
 ) -> Update:
   """One compiled call per micro-batch; the optimizer holds the accumulator."""
-  multi, refresh = exact_multisteps(tx, k)
+  reset, add = exact_multisteps(tx, k)
 
   @jit
   def start(state: State, batch: Tree) -> tuple[State, Sums]:
-    return refresh(state), _zeros(loss_fn, state, batch)._replace(grads=None)
+    return reset(state), _zeros(loss_fn, state, batch)._replace(grads=None)
 
   @jit
   def micro_step(carry: tuple[State, Sums], batch: Tree) -> Tree:
     state, total = carry
     state, micro = _gradient(loss_fn, state, batch)
-    total = total._replace(grads=state.opt_state.acc_grads)
-    total = optax.tree.add(total, micro)  # MultiSteps adds the grads itself.
-    # It also runs `tx` on every call. A count of 0 voids all but the last.
-    count = jnp.where(state.opt_state.mini_step == k - 1, total.count, 0)
-    state = _apply(multi, state, micro.grads, count)
+    total = total._replace(grads=state.opt_state.acc_grads)  # For `observe`.
+    total = optax.tree.add(total, micro)
+    state = add(state, micro.grads, total.count)  # The k-th call also applies.
     seen = observe and observe(state, micro, total)
     return (state, total._replace(grads=None)), seen
 
@@ -173,7 +184,7 @@ def loop(
 
   @jit
   def apply(state: State, total: Sums) -> State:
-    return _apply(_divide_by_count(tx), state, total.grads, total.count)
+    return _apply(tx, state, total)
 
   def update(state: State, superbatch: Tree) -> Result:
     (state, total), seen = _drive(start, micro_step, state, superbatch, k)
@@ -192,8 +203,7 @@ def none(
   def update(state: State, superbatch: Tree) -> Result:
     state, total = _gradient(loss_fn, state, superbatch)
     seen = observe and _stack([observe(state, total, total)])
-    state = _apply(_divide_by_count(tx), state, total.grads, total.count)
-    return state, total._replace(grads=None), seen
+    return _apply(tx, state, total), total._replace(grads=None), seen
 
   return update
 
@@ -224,26 +234,25 @@ def _gradient(loss_fn: LossFn, state: State, batch: Tree) -> tuple[State, Sums]:
   return state._replace(model_state=model_state), micro
 
 
-def _divide_by_count(tx: optax.GradientTransformation) -> Any:
-  """Makes `tx` take a summed gradient and its count, and skip a count of 0."""
+def _apply(tx: optax.GradientTransformation, state: State, total: Sums) -> State:
+  """Divides once and runs the optimizer, unless there were no examples."""
 
-  def update(grads: Tree, opt_state: Tree, params: Tree, count: Any) -> Tree:
-    # `g / count` can cost one more copy of the parameters than this does.
-    mean = jax.tree.map(lambda g: g * (1 / count.astype(g.dtype)), grads)
-    new = tx.update(optax.tree.cast_like(mean, params), opt_state, params)
-    old = optax.tree.zeros_like(new[0]), opt_state
-    return optax.tree.where(count != 0, new, old)
+  def run(state: State) -> State:
+    mean = _mean(total.grads, total.count, state.params)
+    change, opt_state = tx.update(mean, state.opt_state, state.params)
+    return state._replace(
+        params=optax.apply_updates(state.params, change),
+        opt_state=optax.tree.cast_like(opt_state, state.opt_state),
+        updates=state.updates + 1)
 
-  return optax.GradientTransformationExtraArgs(tx.init, update)
+  # Here `where` would keep the old state beside the new; `cond` doesn't.
+  return jax.lax.cond(total.count != 0, run, lambda state: state, state)
 
 
-def _apply(tx: Any, state: State, grads: Tree, count: jax.Array) -> State:
-  change, opt_state = tx.update(
-      grads, state.opt_state, state.params, count=count)
-  return state._replace(
-      params=optax.apply_updates(state.params, change),
-      opt_state=opt_state,
-      updates=state.updates + (count != 0))
+def _mean(grads: Tree, count: jax.Array, params: Tree) -> Tree:
+  # `g / count` can cost one more copy of the parameters than this does.
+  mean = jax.tree.map(lambda g: g * (1 / count.astype(g.dtype)), grads)
+  return optax.tree.cast_like(mean, params)
 
 
 def _zeros(loss_fn: LossFn, state: State, batch: Tree) -> Sums:
@@ -253,14 +262,14 @@ def _zeros(loss_fn: LossFn, state: State, batch: Tree) -> Sums:
 
 def _split(superbatch: Tree, k: int) -> Iterator[Tree]:
   """Yields k consecutive micro-batches. NumPy arrays stay on the host."""
-  sizes = {x.shape[:1] for x in jax.tree.leaves(superbatch)}
-  if len(sizes) != 1 or () in sizes or k < 1 or min(sizes)[0] % k:
+  sizes = {len(x) if jnp.ndim(x) else 0 for x in jax.tree.leaves(superbatch)}
+  size = max(sizes)
+  if len(sizes) > 1 or not 0 < k <= size or size % k:
     raise ValueError(
-        f'Cannot split arrays with leading shapes {sorted(sizes)} into {k} '
-        'micro-batches. Pad them all to one multiple of k rows.')
-  rows = min(sizes)[0] // k
-  for i in range(0, rows * k, rows):
-    yield jax.tree.map(lambda x, i=i: x[i:i + rows], superbatch)
+        f'Cannot split arrays of {sorted(sizes)} rows into {k} micro-batches. '
+        'Pad them all to one multiple of k.')
+  for i in range(0, size, size // k):
+    yield jax.tree.map(lambda x, i=i: x[i:i + size // k], superbatch)
 
 
 def _drive(

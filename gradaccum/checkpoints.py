@@ -1,6 +1,8 @@
 """Saves and loads the state. Orbax sees to atomic writes and retention."""
 
 import pathlib
+import sys
+import time
 from typing import Any
 import warnings
 import zlib
@@ -45,6 +47,8 @@ def load(folder: pathlib.Path) -> Arrays:
   """Returns the newest checkpoint's arrays, by name."""
   path = folder / str(latest(folder))
   ocp = _orbax()
+  # After one read fails, the others finish with tracebacks that help nobody.
+  hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
   try:
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
     with ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader:
@@ -52,9 +56,12 @@ def load(folder: pathlib.Path) -> Arrays:
     if arrays.pop('checksum') != _checksum(arrays):
       raise ValueError('wrong checksum')
   except Exception as error:  # Orbax raises many kinds, `Exception` included.
+    time.sleep(0.5)
     raise InputError(
         f'The checkpoint {path} is damaged. Move that folder away to fall back '
         'on the one before it, or start anew without resume.') from error
+  finally:
+    sys.unraisablehook = hook
   return arrays
 
 

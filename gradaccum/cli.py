@@ -43,6 +43,8 @@ def parse_flags(argv: list[str], configs: pathlib.Path) -> list[str]:
   with plain_errors(), warnings.catch_warnings():
     # `config_flags` loads files through a call that Python has deprecated.
     warnings.filterwarnings('ignore', '.*load_module', DeprecationWarning)
+    if not any(arg.partition('=')[0] == '--config' for arg in argv):
+      argv = [argv[0], '--config=default', *argv[1:]]
     for i, arg in enumerate(argv):
       if override := re.match(r'--?(?:no)?config\.([^=]*)', arg):
         validation.check_keys([override[1]])

@@ -1,0 +1,50 @@
+# PYTHON chooses the interpreter; the environment is rebuilt when it changes.
+PYTHON ?= python3
+VENV ?= .venv
+PIP_FLAGS ?=
+
+BIN := $(VENV)/bin
+TAG := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
+BASE := $(VENV)/.base-$(TAG)
+# The conditions under which Flax tests its examples.
+PYTEST := JAX_NUMPY_RANK_PROMOTION=raise $(BIN)/python -m pytest -q -W error
+
+.PHONY: run compare test test-slow lint notebooks benchmark
+
+run: $(VENV)/.run
+	$(BIN)/python main.py --workdir=runs/quick --config=configs/quick.py $(ARGS)
+
+compare: $(VENV)/.run
+	$(BIN)/python main.py --workdir=runs/quick --config=configs/quick.py \
+	  --mode=compare $(ARGS)
+
+test: $(VENV)/.dev
+	$(PYTEST) -n 2 tests $(ARGS)
+
+# Notebooks, installs, kills, several hosts, resident memory.
+test-slow: $(VENV)/.dev
+	$(PYTEST) -n 2 tests/slow/*_check.py $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/mypy
+
+# Runs the notebooks and stores their outputs.
+notebooks: $(VENV)/.dev
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/slow/notebook_check.py
+
+benchmark: $(VENV)/.run
+	$(BIN)/python -m benchmarks.speed
+
+$(BASE):
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradaccum needs Python 3.11 or newer: make PYTHON=python3.11")'
+	$(PYTHON) -m venv $(if $(wildcard $(VENV)/.base-*),--clear) $(VENV)
+	@touch $@
+
+$(VENV)/.run: $(BASE) requirements.txt
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -r requirements.txt
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.run tests/requirements.txt
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -r tests/requirements.txt
+	@touch $@

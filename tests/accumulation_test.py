@@ -1,0 +1,145 @@
+"""What accumulation.py promises for any model, optimizer and batch."""
+
+import shutil
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from gradaccum import accumulation
+from gradaccum import trace
+from gradaccum.accumulation import STRATEGIES
+import helpers
+from helpers import gap
+from helpers import gradients
+from helpers import linear_loss
+from helpers import moves
+from helpers import Weight
+
+SGD = optax.sgd(1.0)
+every = pytest.mark.parametrize('name', helpers.ALL)
+splitting = pytest.mark.parametrize('name', helpers.SPLITTING)
+
+
+@every
+def test_sequence_model_with_unequal_token_counts(name):
+  rngs = nnx.Rngs(0)
+  embed = nnx.Embed(11, 8, rngs=rngs)
+  model = nnx.Sequential(
+      embed, nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs),
+      nnx.LayerNorm(8, rngs=rngs), nnx.Linear(8, 11, rngs=rngs))
+  model.tied = embed  # One variable under two names.
+  tokens = np.random.default_rng(0).integers(11, size=(6, 7))
+  mask = np.arange(6)[None] < np.array([6, 5, 1, 0, 2, 3])[:, None]
+
+  def losses(model, tokens):
+    return optax.softmax_cross_entropy_with_integer_labels(
+        model(tokens[:, :-1]), tokens[:, 1:])
+
+  def loss_fn(model, batch):
+    tokens, (mask,) = batch
+    metrics = {'rows': len(tokens), 'any': mask.any()}
+    return losses(model, tokens).sum(where=mask), mask.sum(), metrics
+
+  state, totals, _ = STRATEGIES[name](loss_fn, SGD, 3)(
+      accumulation.init(model, SGD), [tokens, (mask,)])
+  grads = nnx.jit(nnx.grad(lambda m: losses(m, tokens).mean(where=mask)))(model)
+  expected = optax.tree.sub(nnx.state(model), grads)
+  assert gap(nnx.state(accumulation.to_model(state)), expected) < 1e-6
+  assert (totals.count, totals.metrics['rows']) == (17, 6)
+
+
+@every
+def test_fractional_counts(name):
+  batch = gradients([4, 8], count=[0.125, 0.375])
+  assert moves(name, SGD, 2, [batch])[0] == [7]
+
+
+@every
+def test_superbatch_of_padding_changes_nothing(name):
+  tx = optax.adamw(0.1, weight_decay=0.1)
+  real, padding = gradients([1, 2]), gradients([np.nan, 3], count=[0, 0])
+  _, before = moves(name, tx, 2, [real])
+  _, after = moves(name, tx, 2, [real, padding])
+  assert gap(before, after) == 0
+
+
+@splitting
+def test_nans_in_a_micro_batch_of_padding_are_dropped(name):
+  assert moves(name, SGD, 2, [gradients([np.nan, 3], [0, 1])])[0] == [3]
+
+
+@every
+def test_optimizer_that_would_choke_on_a_partial_sum(name):
+  tx = optax.stateless(lambda g, _: jax.tree.map(lambda x: -x / abs(x), g))
+  assert moves(name, tx, 2, [gradients([0, 3])])[0] == [1]
+
+
+@every
+def test_optimizer_that_keeps_the_parameters_in_its_state(name):
+  tx = optax.contrib.schedule_free_sgd(0.5)
+  moved, _ = moves(name, tx, 2, [gradients([1, 3])] * 2)
+  assert moved == pytest.approx(moves('none', tx, 1, [gradients([2])] * 2)[0])
+  assert moved[0] == pytest.approx(1)
+
+
+@every
+def test_float64_stays_float64(name):
+  with jax.enable_x64():
+    batch = gradients([1, 1, 1 + 1e-12], dtype=float)
+    moved, _ = moves(name, SGD, 3, [batch], Weight(dtype=float))
+  assert moved[0] == pytest.approx(1 + 1e-12 / 3, abs=1e-15)
+
+
+@every
+def test_state_is_donated_but_the_model_is_not(name):
+  model, tx = Weight([1.0, 2.0]), optax.adam(1.0)
+  state = accumulation.init(model, tx)
+  STRATEGIES[name](linear_loss, tx, 2)(state, gradients([[1, 1]] * 2))
+  assert all(x.is_deleted() for x in jax.tree.leaves(state))
+  assert model.w[...].tolist() == [1, 2]
+
+
+@splitting
+def test_whole_trees(name):
+  update = STRATEGIES[name](linear_loss, SGD, 3, trace.whole_trees)
+  _, _, seen = update(accumulation.init(Weight(), SGD), gradients([1, 2, 4]))
+  assert seen['gradient']['w'].tolist() == [1, 2, 4]
+  assert seen['accumulator']['w'].tolist() == [1, 3, 7]
+  assert seen['count_so_far'].tolist() == [1, 2, 3]
+
+
+def test_multisteps_is_optaxs_own():
+  update = accumulation.multisteps(
+      linear_loss, SGD, 3, lambda state, *_: state.opt_state)
+  state = accumulation.init(Weight(), SGD)
+  for _ in range(2):
+    state, _, seen = update(state, gradients([1, 2, 4]))
+  assert isinstance(seen, optax.MultiStepsState)
+  assert seen.acc_grads['w'].tolist() == [1, 3, 0]
+  assert seen.mini_step.tolist() == [1, 2, 0]
+  assert seen.gradient_step.tolist() == [1, 1, 2]
+
+
+@splitting
+@pytest.mark.parametrize('k, batch', [
+    (2, gradients([1, 2, 3])), (0, gradients([1, 2])), (2, gradients([])),
+    (2, gradients([1, 2], count=[1, 1, 1, 1])),
+    (2, {**gradients([1, 2]), 'scalar': jnp.ones(())})])
+def test_superbatch_that_cannot_be_split_is_refused_unharmed(name, k, batch):
+  state = accumulation.init(Weight(), SGD)
+  with pytest.raises(ValueError, match='Cannot split'):
+    STRATEGIES[name](linear_loss, SGD, k)(state, batch)
+  assert state.params['w'] == 0
+
+
+def test_the_file_works_alone_as_the_docs_show(tmp_path):
+  shutil.copy(accumulation.__file__, tmp_path)
+  code = helpers.code_blocks('docs/how-it-works.md', 'python')[-1]
+  check = 'import sys; assert "gradaccum" not in sys.modules'
+  result = helpers.python('-c', code + check, cwd=tmp_path, PYTHONPATH='')
+  losses = [float(line.split()[0]) for line in result.stdout.splitlines()]
+  assert losses[-1] < losses[0]

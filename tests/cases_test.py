@@ -1,0 +1,250 @@
+"""Mistakes from public bug reports, each cut down to arithmetic.
+
+The last case, a reduction per micro-step, is in parallel_test.py.
+"""
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+from gradaccum import accumulation
+from gradaccum import data
+from gradaccum import memory
+from gradaccum import models
+from gradaccum import trace
+from gradaccum.accumulation import STRATEGIES
+from helpers import ALL
+from helpers import gradients
+from helpers import linear_loss
+from helpers import make_config
+from helpers import moves
+from helpers import SPLITTING
+from helpers import Weight
+import train
+
+SGD = optax.sgd(1.0)
+every = pytest.mark.parametrize('name', ALL)
+splitting = pytest.mark.parametrize('name', SPLITTING)
+
+
+def plain_moves(tx, grads):
+  """The control: how far an optimizer alone moves the weight in all."""
+  w = jnp.zeros(())
+  state = tx.init(w)
+  for g in grads:
+    change, state = tx.update(jnp.float32(g), state, w)
+    w += change
+  return -float(w)
+
+
+@every
+def test_01_the_sum_is_divided(name):
+  assert moves(name, SGD, 4, [gradients([1, 2, 3, 4])])[0] == [2.5]
+
+
+@every
+def test_02_no_mean_of_means(name):
+  batch = gradients([8, 99, 99, 0, 0, 0], count=[1, 0, 0, 1, 1, 1])
+  assert moves(name, SGD, 2, [batch])[0] == [2]
+  assert plain_moves(optax.MultiSteps(SGD, 2), [8, 0]) == 4
+
+
+@every
+def test_03_last_superbatch_has_its_true_size(name):
+  split = data.Split(np.arange(1.0, 11), np.zeros(10))
+  batches = [gradients(b['image'], b['mask']) for b in data.batches(split, 4)]
+  assert moves(name, SGD, 4, batches)[0] == [2.5, 6.5, 9.5]
+  assert plain_moves(optax.MultiSteps(SGD, 4), range(1, 11)) == 2.5 + 6.5
+
+
+@every
+def test_04_micro_batch_of_padding(name):
+  g = np.random.default_rng(0).normal(size=128)
+  batch = gradients(g, np.arange(128) < 96)
+  assert moves(name, SGD, 4, [batch])[0] == approx([g[:96].mean()], abs=1e-7)
+
+
+@every
+def test_05_schedule_counts_updates(name):
+  tx = optax.sgd(optax.linear_schedule(1.0, 0.0, 4))
+  moved, _ = moves(name, tx, 3, [gradients([1, 1, 1])] * 4)
+  assert moved == approx([1, 0.75, 0.5, 0.25])
+
+
+@every
+def test_05_the_configs_schedule_counts_updates(name):
+  config = make_config('sample', learning_rate=1.0, momentum=0.0)
+  tx, _ = train.create_optimizer(config, updates_per_epoch=20)
+  moved, _ = moves(name, tx, 4, [gradients([1] * 4)] * 40)
+  cosine = (1 + np.cos(np.pi * np.arange(38) / 38)) / 2
+  assert moved == approx([0.1, 0.55, *cosine], abs=3e-6)
+
+
+@every
+@pytest.mark.parametrize('optimizer', ['adamw', 'sgd'])
+def test_06_weight_decay_acts_once(name, optimizer):
+  tx, _ = train.create_optimizer(make_config(
+      'sample', optimizer=optimizer, schedule='constant', learning_rate=0.1,
+      weight_decay=0.1), 1)
+  _, state = moves(name, tx, 4, [gradients([0] * 4)], Weight(1.0))
+  assert state.params['w'] == approx(0.99)
+  counts = optax.tree.get_all_with_path(state.opt_state, 'count')
+  assert {int(count) for _, count in counts} == {1}
+
+
+@every
+def test_07_clipping_sees_the_mean(name):
+  tx, _ = train.create_optimizer(make_config(
+      'sample', schedule='constant', learning_rate=1.0, clip_norm=1.0), 1)
+  assert moves(name, tx, 2, [gradients([12, -8])])[0] == approx([1])
+
+
+@every
+def test_08_logged_loss(name):
+  update = STRATEGIES[name](linear_loss, SGD, 4)
+  state = accumulation.init(Weight(1.0), SGD)
+  _, totals, _ = update(state, gradients([1, 2, 3, 6]))
+  assert totals.loss / totals.count == 3
+
+
+@splitting
+def test_09_logged_norms(name):
+  model = nnx.Dict(dense2=nnx.Dict(bias=nnx.Param(jnp.zeros(4))))
+
+  def loss_fn(model, g):
+    return (g @ model.dense2.bias[...]).sum(), len(g), ()
+
+  update = STRATEGIES[name](loss_fn, SGD, 2, trace.observe)
+  state, _, seen = update(
+      accumulation.init(model, SGD), np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]))
+  first, second = trace.rows(seen, state)
+  assert [first['grad_norm'], second['grad_norm']] == [5, 5]
+  assert [first['accum_norm'], second['accum_norm']] == [5, 4]
+  assert [first['cosine'], second['cosine']] == [None, approx(7 / 25)]
+  assert [first['watched_value'], second['watched_value']] == [0, -4]
+
+
+class Dropped(nnx.Module):
+  """Its gradient is its dropout mask."""
+
+  def __init__(self, dropout):
+    self.w, self.dropout = nnx.Param(jnp.ones((1, 64))), dropout
+
+
+@splitting
+@pytest.mark.parametrize('stock', [True, False])
+def test_10_each_micro_batch_has_its_own_mask(name, stock):
+  def loss_fn(model, batch):
+    keys = {} if stock else {'keys': batch['key']}
+    return model.dropout(model.w[...], **keys).sum(), 1, ()
+
+  update = STRATEGIES[name](loss_fn, SGD, 4, trace.whole_trees)
+  same_image = data.Split(np.ones(8), np.zeros(8))
+
+  def masks(seed):
+    dropout = (
+        nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) if stock else models.Dropout(0.5))
+    state, result = accumulation.init(Dropped(dropout), SGD), []
+    for batch in data.batches(same_image, 4, seed):
+      state, _, seen = update(state, batch)
+      result += [g.tobytes() for g in np.array(seen['gradient']['w'])]
+    return result
+
+  assert masks(0) == masks(0)
+  assert len({*masks(0), *masks(1)}) == 16
+
+
+@every
+def test_11_batchnorm_state_survives(name):
+  update = STRATEGIES[name](lambda m, x: (m(x).sum(), len(x), ()), SGD, 2)
+  model = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
+  state, _, _ = update(
+      accumulation.init(model, SGD), np.float32([[0], [2], [10], [12]]))
+  assert state.model_state['mean'] == approx(0.6 if name == 'none' else 1.19)
+
+
+@every
+def test_12_bfloat16_accumulates_in_float32(name):
+  tx, model = optax.sgd(1.0, momentum=0.9), Weight(dtype=jnp.bfloat16)
+  batch = gradients([1] * 512, dtype=jnp.bfloat16)
+  moved, state = moves(name, tx, 512, [batch], model)
+  assert moved == [1.0]
+  dtypes = {x.dtype for x in jax.tree.leaves((state.params, state.opt_state))}
+  assert dtypes == {jnp.dtype(jnp.bfloat16)}
+
+
+@every
+def test_13_a_nan_does_not_stay(name):
+  tx = optax.apply_if_finite(SGD, 100)
+  bad, good = [1, np.nan, 3, 5], [2] * 4
+  assert moves(name, tx, 4, map(gradients, [bad, good]))[0] == [0, 2]
+  assert plain_moves(optax.MultiSteps(tx, 4), bad + good) == 0
+
+
+@every
+def test_14_adam_sees_one_gradient(name):
+  adam = optax.adam(0.1)
+  assert moves(name, adam, 2, [gradients([3, -1])])[0] == approx([0.1], abs=1e-5)
+  chained = optax.chain(optax.apply_every(2), adam)
+  assert plain_moves(chained, [3, -1]) == approx(0.074, abs=1e-3)
+
+
+def deep_loss(model, x):
+  return jnp.tanh(model(jnp.tanh(model(x)))).sum(), len(x), ()
+
+
+@splitting
+def test_15_temporaries_stay_flat(name):
+  model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+  sizes = [
+      memory.estimate(
+          model, deep_loss, SGD, np.zeros((k * 256, 32), 'f'), k, name)
+      for k in (2, 8, 32)]
+  assert sizes[2].temporaries == approx(sizes[0].temporaries, rel=0.02)
+  assert sizes[1].temporaries == approx(sizes[0].temporaries, rel=0.02)
+
+
+def test_15_control_the_gradient_outside_the_scan_grows():
+  model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+  outside = jax.jit(jax.grad(
+      lambda m, xs: jax.lax.map(lambda x: deep_loss(m, x)[0], xs).sum()))
+  small, large = (
+      outside.lower(model, np.zeros((k, 256, 32), 'f')).compile()
+      .memory_analysis().temp_size_in_bytes for k in (2, 32))
+  assert large > 5 * small
+
+
+@splitting
+def test_16_programs_do_not_grow_with_k(name):
+  def size(k):
+    texts = {}
+
+    def jit(function):
+      def call(*args):
+        texts[function] = jax.jit(function).lower(*args).as_text()
+        return jax.jit(function)(*args)
+      return call
+
+    update = STRATEGIES[name](linear_loss, SGD, k, jit=jit)
+    update(accumulation.init(Weight(), SGD), gradients([1] * k))
+    return sum(text.count('\n') for text in texts.values())
+
+  assert size(64) == approx(size(2), rel=0.05)
+  # That nothing compiles after the first epoch is in train_test.py.
+
+
+@every
+def test_17_forward_passes_see_micro_batches(name):
+  rows = set()
+
+  def loss_fn(model, batch):
+    rows.add(len(batch['g']))
+    return linear_loss(model, batch)
+
+  STRATEGIES[name](loss_fn, SGD, 4)(
+      accumulation.init(Weight(), SGD), gradients([1] * 128))
+  assert rows == {128 if name == 'none' else 32}

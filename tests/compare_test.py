@@ -1,0 +1,73 @@
+"""`--mode=compare`, on a linear model so that it compiles quickly."""
+
+import json
+
+from flax import nnx
+import jax
+import pytest
+
+from gradaccum import compare
+from gradaccum import models
+import helpers
+from helpers import make_config
+import train
+
+
+class Linear(nnx.Module):
+
+  def __init__(self):
+    self.dense = nnx.Linear(784, 10, rngs=nnx.Rngs(0))
+
+  def __call__(self, x, *_):
+    return self.dense(x.reshape(len(x), -1))
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+  monkeypatch.setattr(models, 'create', lambda _: Linear())
+  monkeypatch.setattr(compare, '_ROUNDS', 1)
+
+
+def run(tiny, path, **overrides):
+  config = make_config(tiny, batch_size=64, **overrides)
+  rows = compare.run(config, path, train.loss_fn, train.create_optimizer)
+  assert rows == json.loads((path / 'compare.json').read_text())
+  return rows
+
+
+def test_two_sweeps(tiny, tmp_path, capsys):
+  (tmp_path / 'metrics.jsonl').write_text('of a training run')
+  (tmp_path / 'compare.json').write_text('earlier')
+  rows, out = run(tiny, tmp_path), capsys.readouterr().out
+  assert {row['accumulation'] for row in rows} == set(helpers.ALL)
+  assert all(row['examples_per_second'] > 0 for row in rows)
+  assert 0 < max(row['max_param_diff'] for row in rows) < 1e-6
+  for sweep, sizes in [
+      ('batch', [(64, 1), (64, 4), (64, 16)]),
+      ('micro_batch', [(16, 1), (32, 2), (64, 4), (128, 8)])]:
+    assert sizes == [
+        (row['batch_size'], row['accum_steps']) for row in rows
+        if (row['sweep'], row['accumulation']) == (sweep, 'scan')]
+  assert 'Accumulation saves memory here' in out
+  assert ('accelerator' in out) == (jax.default_backend() == 'cpu')
+  assert (tmp_path / 'compare.png').exists()
+  assert (tmp_path / 'metrics.jsonl').read_text() == 'of a training run'
+  assert (tmp_path / 'run_1' / 'compare.json').read_text() == 'earlier'
+
+
+def test_rows_that_do_not_fit_say_so(tiny, tmp_path, capsys, monkeypatch):
+  rate = compare._rate
+
+  def exhausted(trial, state):
+    if trial.update.name == 'loop':
+      raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
+    return rate(trial, state)
+
+  monkeypatch.setattr(compare, '_rate', exhausted)
+  rows = run(tiny, tmp_path, memory_limit_mb=0.25)
+  for row in rows:
+    fits = row['peak'] <= 2**18 and row['accumulation'] != 'loop'
+    assert row['fits'] == fits == (row['examples_per_second'] is not None)
+  unfit = sum(not row['fits'] for row in rows)
+  assert capsys.readouterr().out.count("won't fit") == unfit < len(rows)
+  assert rows[0]['peak'] > 2**18

@@ -1,0 +1,34 @@
+"""Puts the example on the path, wherever it was copied, and shares fixtures."""
+
+import os
+import pathlib
+import sys
+
+sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
+# Left to choose, JAX may ask a cloud's metadata server about TPUs.
+os.environ.setdefault('JAX_PLATFORMS', 'cpu')
+
+import jax
+import numpy as np
+import pytest
+
+from gradaccum import data
+
+
+@pytest.fixture(scope='session', autouse=True)
+def _compile_once(tmp_path_factory):
+  """Many tests build the same programs anew; this session compiles each once."""
+  folder = tmp_path_factory.getbasetemp()
+  jax.config.update('jax_compilation_cache_dir', str(folder / 'compiled'))
+  jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.1)
+  jax.config.update('jax_default_matmul_precision', 'highest')  # For GPUs.
+
+
+@pytest.fixture(scope='session')
+def tiny(tmp_path_factory):
+  """An .npz of 40 and 21 digits: at 16 a batch, the last has 8."""
+  path = tmp_path_factory.mktemp('data') / 'tiny.npz'
+  with np.load(data.SAMPLE) as sample:
+    np.savez(path, **{
+        name: x[:40 if 'train' in name else 21] for name, x in sample.items()})
+  return str(path)

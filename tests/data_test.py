@@ -1,0 +1,164 @@
+"""Data as people have it, data that is wrong, and batching."""
+
+import gzip
+import io
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+
+from gradaccum import data
+from gradaccum import formats
+from gradaccum.errors import InputError
+from helpers import gap
+from helpers import idx
+from helpers import make_config
+from helpers import ROOT
+
+
+@pytest.fixture
+def arrays(tiny):
+  with np.load(tiny) as file:
+    return dict(file)
+
+
+def contents(dataset):
+  return [(split.images, split.labels) for split in data.load(str(dataset))]
+
+
+def write_idx(folder, arrays, *patterns):
+  for name, stem in formats.NAMES.items():
+    for pattern in patterns:
+      path = folder / pattern.format(s=stem, n=arrays[name].ndim)
+      path.parent.mkdir(parents=True, exist_ok=True)
+      body = idx(arrays[name])
+      path.write_bytes(gzip.compress(body) if path.suffix == '.gz' else body)
+
+
+def write_npz(folder, arrays, prefix, change):
+  np.savez(folder / 'd.npz', **{
+      name: change(x) if name.startswith(prefix) else x
+      for name, x in arrays.items()})
+  return folder / 'd.npz'
+
+
+def test_sample_is_the_start_of_mnist():
+  original = ROOT.parent / 'shared' / 'mnist'
+  if not original.exists():
+    pytest.skip('needs the original MNIST files in ../shared/mnist')
+  whole = contents(original)
+  assert [len(labels) for _, labels in whole] == [60_000, 10_000]
+  start = [(x[:len(x) // 10], y[:len(y) // 10]) for x, y in whole]
+  assert gap(contents('sample'), start) == 0
+
+
+@pytest.mark.parametrize('patterns', [
+    ['{s}-idx{n}-ubyte.gz'],  # The original, and Debian's.
+    ['MNIST/raw/{s}-idx{n}-ubyte', 'MNIST/raw/{s}-idx{n}-ubyte.gz'],
+    ['{s}.idx{n}-ubyte', '{s}-idx{n}-ubyte/{s}-idx{n}-ubyte'],  # Kaggle's.
+])
+def test_idx_layouts(tmp_path, monkeypatch, tiny, arrays, patterns):
+  monkeypatch.setenv('HOME', str(tmp_path))
+  write_idx(tmp_path / 'my data', arrays, *patterns)
+  (tmp_path / 'my data' / '._train-images-idx3-ubyte').write_text('macOS')
+  assert gap(contents('~/my data'), contents(tiny)) == 0
+
+
+@pytest.mark.parametrize('prefix, change', [
+    ('x', lambda x: x.reshape(-1, 784)), ('x', lambda x: x[..., None]),
+    ('x', lambda x: x[:, None]), ('x', lambda x: x / 255),
+    ('x', lambda x: (x / 255).astype('f2')), ('x', lambda x: x.astype('>f4')),
+    ('x', lambda x: x.astype(int)), ('x', np.asfortranarray),
+    ('y', lambda y: y.astype(float)), ('y', lambda y: y[:, None]),
+    ('y', lambda y: np.eye(10)[y]), ('y', lambda y: np.eye(10, dtype=bool)[y])])
+def test_npz_forms(tmp_path, tiny, arrays, prefix, change):
+  loaded = contents(write_npz(tmp_path, arrays, prefix, change))
+  assert gap(loaded, contents(tiny)) == 0
+  assert (loaded[0][0].dtype, loaded[0][1].dtype) == (np.uint8, np.int32)
+
+
+@pytest.mark.parametrize('prefix, change, message', [
+    ('y_test', lambda y: y[1:], 'x_test has 21 images but y_test has 20'),
+    ('y', lambda y: y + 1, 'label 10, out of range'),
+    ('y', lambda y: y + 0.5, 'label 5.5'),
+    ('y', lambda y: np.eye(10)[y] / 2, 'one-hot'),
+    ('y', lambda y: y.astype(str), 'not numbers'),
+    ('y', lambda y: y.astype(object), 'pickled objects'),
+    ('x', lambda x: np.where(x == 255, np.nan, x), 'NaN'),
+    ('x', lambda x: x[:, :20], r'\(40, 20, 28\).*28x28'),
+    ('x', lambda x: x / 127.5 - 1, 'from -1 to 1'),
+    ('x', lambda x: x / 200, 'from 0 to 1.275'),
+    ('x_test', lambda x: x / 255, 'Scale them alike'),
+    ('', lambda x: x[:0], 'one or more')])
+def test_wrong_arrays_are_named(tmp_path, arrays, prefix, change, message):
+  with pytest.raises(InputError, match=message):
+    contents(write_npz(tmp_path, arrays, prefix, change))
+
+
+@pytest.mark.parametrize('change, message', [
+    (lambda body: body[:-1], 'truncated'),
+    (lambda body: body + b'\0', 'too long'),
+    (lambda body: gzip.compress(body)[:-20], 'ended before'),
+    (lambda _: b'<html>404</html>', 'no IDX header'),
+    (lambda _: b'', 'cannot read'),
+    (lambda b: b[:4] + struct.pack('>I', 2**31) + b[8:], 'limit is 1 GiB')])
+def test_damaged_idx_files_are_named(tmp_path, arrays, change, message):
+  write_idx(tmp_path, arrays, '{s}-idx{n}-ubyte')
+  path = tmp_path / 't10k-images-idx3-ubyte'
+  path.write_bytes(change(path.read_bytes()))
+  with pytest.raises(InputError, match=f't10k-images.*{message}'):
+    contents(tmp_path)
+
+
+def test_npz_header_that_claims_terabytes(tmp_path):
+  header = io.BytesIO()
+  np.lib.format.write_array_header_1_0(
+      header, {'descr': '<f8', 'fortran_order': False, 'shape': (10**9, 784)})
+  with zipfile.ZipFile(tmp_path / 'd.npz', 'w') as archive:
+    archive.writestr('x_train.npy', header.getvalue())
+  with pytest.raises(InputError, match='limit is 1 GiB'):
+    contents(tmp_path / 'd.npz')
+
+
+def test_npz_cut_anywhere_is_refused(tmp_path, arrays):
+  path = write_npz(tmp_path, arrays, 'x', lambda x: x)
+  body = path.read_bytes()
+  for end in np.random.default_rng(0).integers(len(body), size=20):
+    path.write_bytes(body[:end])
+    with pytest.raises(InputError, match='whole .npz'):
+      contents(path)
+
+
+def test_missing_and_ambiguous_data(tmp_path, arrays):
+  with pytest.raises(InputError, match='no file like train-images'):
+    contents(tmp_path)
+  with pytest.raises(InputError, match='Did you mean mnist'):
+    contents('minst')
+  np.savez(tmp_path / 'd.npz', images=arrays['x_train'])
+  with pytest.raises(InputError, match='x_train.*images.npy'):
+    contents(tmp_path / 'd.npz')
+  write_idx(tmp_path / 'MNIST', arrays, '{s}-idx{n}-ubyte')
+  write_idx(
+      tmp_path / 'Fashion', {name: x[::-1] for name, x in arrays.items()},
+      '{s}-idx{n}-ubyte')
+  with pytest.raises(InputError, match='ambiguous'):
+    contents(tmp_path)
+
+
+@pytest.mark.parametrize('size, rows, updates, last', [
+    (60_000, 128, 469, 96), (64, 16, 4, 16), (5, 16, 1, 5)])
+def test_each_example_once_an_epoch_in_a_fresh_order(size, rows, updates, last):
+  split = data.Split(np.arange(size), np.arange(size))
+  config = make_config('sample', batch_size=rows)
+
+  def order(done):
+    batches = list(data.rest_of_epoch(split, config, done))
+    assert len(batches) == updates - done % updates
+    assert {len(batch['image']) for batch in batches} == {rows}
+    assert batches[-1]['mask'].sum() == last
+    return [int(x) for b in batches for x in b['label'][b['mask']]]
+
+  assert sorted(order(0)) == sorted(order(updates)) == list(range(size))
+  assert order(0) != order(updates)
+  assert order(updates - 1) == order(0)[-last:]

@@ -1,0 +1,118 @@
+"""The real TFDS downloader, against a server on loopback."""
+
+import gzip
+import hashlib
+import http.server
+import os
+import socket
+import threading
+import types
+
+import numpy as np
+import pytest
+import tensorflow_datasets as tfds
+
+from gradaccum import data
+from gradaccum import download
+from gradaccum import formats
+from gradaccum.errors import InputError
+import helpers
+
+
+@pytest.fixture(autouse=True)
+def _data_dir(tmp_path, monkeypatch):
+  monkeypatch.setenv('TFDS_DATA_DIR', str(tmp_path))
+  monkeypatch.setenv('no_proxy', '127.0.0.1')
+
+
+@pytest.fixture
+def mirror(tiny, monkeypatch):
+  """Serves the tiny data set, and lists it in TFDS's catalogue as MNIST."""
+  with np.load(tiny) as arrays:
+    files = {
+        f'{stem}-idx{arrays[name].ndim}-ubyte.gz':
+            gzip.compress(helpers.idx(arrays[name]))
+        for name, stem in formats.NAMES.items()}
+  site = types.SimpleNamespace(files=files, fault=None, requests=0)
+
+  class Handler(http.server.BaseHTTPRequestHandler):
+
+    def do_GET(self):
+      site.requests += 1
+      body = b'<html>' if site.fault == 'page' else files[self.path[1:]]
+      self.send_response(503 if site.fault == 'busy' else 200)
+      self.send_header('Content-Length', str(len(body)))
+      self.end_headers()
+      self.wfile.write(body[:-9] if site.fault == 'cut' else body)
+
+    def log_message(self, *_):
+      pass
+
+  with http.server.ThreadingHTTPServer(('127.0.0.1', 0), Handler) as server:
+    catalogue = types.SimpleNamespace(url_infos={
+        f'http://127.0.0.1:{server.server_port}/{name}':
+            tfds.download.checksums.UrlInfo(
+                tfds.core.utils.Size(len(body)),
+                hashlib.sha256(body).hexdigest(), name)
+        for name, body in files.items()})
+    monkeypatch.setattr(download.tfds, 'builder_cls', lambda _: catalogue)
+    threading.Thread(target=server.serve_forever, args=[0.01]).start()
+    yield site
+    server.shutdown()
+
+
+def test_downloads_once_then_uses_the_cache(mirror, tiny, capfd):
+  first = data.load('mnist')
+  asked = mirror.requests
+  second = data.load('mnist')
+  assert mirror.requests == asked >= 4
+  for loaded in first, second:
+    assert (loaded[1].images == data.load(tiny)[1].images).all()
+  assert capfd.readouterr().err == ''
+
+
+@pytest.mark.parametrize('fault', ['page', 'cut', 'busy'])
+def test_a_bad_download_is_never_cached(mirror, fault):
+  mirror.fault = fault
+  with pytest.raises(InputError, match='(?s)Cannot get mnist.*manual'):
+    data.load('mnist')
+  mirror.fault = None
+  assert len(data.load('mnist')[0]) == 40
+
+
+def test_files_put_by_hand_are_used_and_verified(mirror, tmp_path):
+  manual = tmp_path / 'downloads' / 'manual' / 'mnist'
+  manual.mkdir(parents=True)
+  for name, body in mirror.files.items():
+    (manual / name).write_bytes(body)
+  assert len(data.load('mnist')[0]) == 40
+  assert mirror.requests == 0
+  (manual / name).write_bytes(body[:-1])
+  with pytest.raises(InputError, match='wrong checksum'):
+    data.load('mnist')
+
+
+@pytest.mark.parametrize('name, listens', [
+    ('mnist', False), ('mnist', True), ('fashion_mnist', False),
+    ('kmnist', False)])
+def test_without_a_network_it_names_the_ways_out(name, listens, monkeypatch):
+  monkeypatch.setattr(download, '_PATIENCE_SECONDS', 0.3)
+  with socket.socket() as proxy:  # It refuses, or never answers.
+    proxy.bind(('127.0.0.1', 0))
+    if listens:
+      proxy.listen()
+    for variable in 'http_proxy', 'https_proxy':
+      monkeypatch.setenv(variable, f'http://127.0.0.1:{proxy.getsockname()[1]}')
+    folder = os.path.join('downloads', 'manual', name)
+    with pytest.raises(InputError, match=f'(?s)no network.*{folder}.*=sample'):
+      data.load(name)
+
+
+def test_the_original_files_pass_tfdss_own_checksums(tmp_path, monkeypatch):
+  original = helpers.ROOT.parent / 'shared' / 'mnist'
+  if len(list(original.glob('*.gz'))) != 4:
+    pytest.skip('needs the original MNIST files in ../shared/mnist')
+  monkeypatch.setattr(download, '_check_reachable', pytest.fail)
+  (tmp_path / 'downloads' / 'manual').mkdir(parents=True)
+  (tmp_path / 'downloads' / 'manual' / 'mnist').symlink_to(original)
+  assert list(map(len, data.load('mnist'))) == [60_000, 10_000]

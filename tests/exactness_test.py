@@ -1,0 +1,136 @@
+"""One SGD update of the real models on real digits, however it is split."""
+
+import functools
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+from gradaccum import accumulation
+from gradaccum import data
+from gradaccum import models
+from gradaccum import trace
+from gradaccum.accumulation import STRATEGIES
+from helpers import gap
+from helpers import make_config
+from helpers import SPLITTING
+import train
+
+SGD = optax.sgd(0.05)
+
+
+@functools.cache
+def strategy(name, k, observe=None):
+  return STRATEGIES[name](train.loss_fn, SGD, k, observe)
+
+
+@functools.cache
+def first_state(**overrides):
+  return models.init_state(make_config('sample', **overrides), SGD)
+
+
+def after(name, k, state, batch, observe=None):
+  return strategy(name, k, observe)(jax.tree.map(jnp.copy, state), batch)[0]
+
+
+def digits(real, rows):
+  split = data.load('sample')[0]
+  return data.batches(data.Split(split.images[:real], split.labels[:real]), rows)
+
+
+def test_strategies_agree_at_every_point_of_an_epoch():
+  state = first_state()
+  for batch in digits(4 * 128 + 96, 128):
+    whole = after('none', 1, state, batch)
+    assert gap(whole.params, state.params) > 1e-3
+    for name in SPLITTING:
+      assert gap(after(name, 4, state, batch), whole) < 1e-6, name
+    state = whole
+
+
+@pytest.mark.parametrize('model', ['cnn', 'mlp'])
+def test_dropout_and_groupnorm_do_not_depend_on_the_split(model):
+  state = first_state(model=model, norm='group', dropout_rate=0.5)
+  batch = next(digits(11, 16))
+  whole = after('none', 1, state, batch)
+  for name, k in ('loop', 8), ('multisteps', 4), ('scan', 2):
+    assert gap(after(name, k, state, batch), whole) < 1e-6, name
+  other_masks = after('none', 1, state, batch | {'key': batch['key'] + 1})
+  assert gap(other_masks, whole) > 1e-3
+
+
+def ghost_loss(params, images, labels, groups):
+  """The CNN in stock operations, normalising each group of rows by itself."""
+  x, statistics = images / 255, {}
+  for conv, norm in ('conv1', 'norm1'), ('conv2', 'norm2'):
+    x = jax.lax.conv_general_dilated(
+        x, params[conv]['kernel'], (1, 1), 'SAME',
+        dimension_numbers=('NHWC', 'HWIO', 'NHWC'))
+    running_mean, running_var, parts = 0.0, 1.0, []
+    for part in jnp.split(x, groups):
+      mean, var = (f((0, 1, 2), keepdims=True) for f in (part.mean, part.var))
+      parts.append((part - mean) / jnp.sqrt(var + 1e-5))
+      running_mean = 0.9 * running_mean + 0.1 * mean.ravel()
+      running_var = 0.9 * running_var + 0.1 * var.ravel()
+    statistics[norm] = running_mean, running_var
+    scale, bias = (
+        params[norm]['batch'][p][None, None, None] for p in ('scale', 'bias'))
+    x = nnx.relu(jnp.concatenate(parts) * scale + bias)
+    x = nnx.avg_pool(x, (2, 2), (2, 2))
+  x, one, two = x.reshape(len(x), -1), params['dense1'], params['dense2']
+  x = nnx.relu(x @ one['kernel'] + one['bias'][None])
+  logits = x @ two['kernel'] + two['bias'][None]
+  return -nnx.log_softmax(logits)[np.arange(len(x)), labels].mean(), statistics
+
+
+def test_batchnorm_is_ghost_batch_norm_and_never_sees_padding():
+  state, batch = first_state(norm='batch'), next(digits(11, 16))
+  batch['image'][11:] = 200  # 4 + 4 + 3 + 0 real rows; the padding is bright.
+  grads, statistics = jax.jit(jax.grad(
+      lambda params: ghost_loss(
+          params, batch['image'][:11], batch['label'][:11], [4, 8]),
+      has_aux=True))(state.params)
+  expected = optax.tree.add_scale(state.params, -0.05, grads)
+  for name in SPLITTING:
+    new = after(name, 4, state, batch)
+    assert gap(new.params, expected) < 1e-6, name
+    assert gap(new.model_state, statistics) < 1e-6, name
+  assert gap(after('none', 1, state, batch).params, expected) > 1e-4
+
+
+@pytest.mark.parametrize('name', SPLITTING)
+def test_tracing_leaves_the_weights_alone_and_tells_the_truth(name):
+  state, batch = first_state(), next(digits(100, 128))
+  new, _, seen = strategy(name, 4, trace.observe)(
+      jax.tree.map(jnp.copy, state), batch)
+  assert gap(new, after(name, 4, state, batch)) == 0
+
+  rows, so_far = trace.rows(seen, new), 0
+  for i, row in enumerate(rows):
+    own = batch['mask'] & (np.arange(128) // 32 == i)
+    moved = after('none', 1, state, batch | {'mask': own})
+    g = np.concatenate([
+        np.ravel(x) / 0.05
+        for x in jax.tree.leaves(optax.tree.sub(state.params, moved.params))
+    ]).astype(float)
+    assert row['examples'] == own.sum()
+    assert row['grad_norm'] == pytest.approx(np.linalg.norm(g), rel=1e-4)
+    if i:
+      cosine = g @ so_far / np.linalg.norm(g) / np.linalg.norm(so_far)
+      assert row['cosine'] == pytest.approx(cosine, abs=1e-4)
+    so_far = so_far + g * own.sum()
+  assert rows[-1]['accum_norm'] == pytest.approx(
+      np.linalg.norm(so_far) / 100, rel=1e-4)
+
+
+def test_dropout_needs_keys_until_eval_mode():
+  model = accumulation.to_model(
+      first_state(model='mlp', norm='group', dropout_rate=0.5))
+  images = np.zeros((2, 28, 28, 1), 'f')
+  with pytest.raises(ValueError, match='keys'):
+    jax.eval_shape(lambda: model(images))
+  model.eval()
+  assert jax.eval_shape(lambda: model(images)).shape == (2, 10)

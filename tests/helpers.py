@@ -1,0 +1,124 @@
+"""What several test files use."""
+
+import json
+import os
+import pathlib
+import re
+import struct
+import subprocess
+import sys
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from configs import default
+from gradaccum import accumulation
+
+ROOT = pathlib.Path(__file__).parents[1]
+SPLITTING = ['loop', 'multisteps', 'scan']
+ALL = ['none', *SPLITTING]
+
+
+def make_config(dataset, **overrides):
+  config = default.get_config()
+  config.update(
+      dataset=dataset, batch_size=16, num_epochs=2, learning_rate=0.05,
+      trace_every=2)
+  with config.ignore_type():
+    config.update(overrides)
+  return config
+
+
+def flags(config):
+  return [f'--config.{key}={value}' for key, value in config.items()]
+
+
+def python(*args, cwd=ROOT, check=True, **env):
+  result = subprocess.run(
+      [sys.executable, *map(str, args)], cwd=cwd, env=os.environ | env,
+      capture_output=True, text=True, timeout=900)
+  assert not (check and result.returncode), result.stdout + result.stderr
+  return result
+
+
+def lines(path):
+  """Reads a .jsonl file strictly: a torn line or a NaN is an error."""
+  return [
+      json.loads(line, parse_constant=pytest.fail)
+      for line in path.read_text().splitlines()]
+
+
+def snapshot(folder):
+  return {
+      path: path.read_bytes() for path in folder.rglob('*')
+      if path.is_file() and path.suffix != '.lock'}
+
+
+def gap(a, b):
+  """The largest difference between two models or trees; NaN if either has one."""
+  pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
+  return np.max([
+      np.abs(np.asarray(x, float) - np.asarray(y, float)).max()
+      for x, y in pairs])
+
+
+def code_blocks(page, language):
+  if not (ROOT / page).exists():
+    pytest.skip(f'{page} was not copied')
+  return re.findall(f'```{language}\n(.*?)```', (ROOT / page).read_text(), re.S)
+
+
+class Weight(nnx.Module):
+  """Under `linear_loss`, each example's gradient is its `g`."""
+
+  def __init__(self, value=0.0, dtype=jnp.float32):
+    self.w = nnx.Param(jnp.array(value, dtype))
+
+
+def linear_loss(model, batch):
+  g = batch['g'].reshape(len(batch['g']), -1)
+  losses = (g * model.w[...].reshape(1, -1)).sum(1)
+  return (losses * batch['count']).sum(), batch['count'].sum(), ()
+
+
+def gradients(g, count=None, dtype=np.float32):
+  count = np.ones(len(g)) if count is None else count
+  return {'g': np.array(g, dtype), 'count': np.array(count, dtype)}
+
+
+def moves(name, tx, k, superbatches, model=None):
+  """Returns how far each update lowers the weight, and the last state."""
+  update = accumulation.STRATEGIES[name](linear_loss, tx, k)
+  state = accumulation.init(model or Weight(), tx)
+  values = [float(state.params['w'])]
+  for superbatch in superbatches:
+    state, _, _ = update(state, superbatch)
+    values.append(float(state.params['w']))
+  return list(-np.diff(values)), state
+
+
+def idx(array):
+  """Returns a uint8 array as the bytes of an IDX file."""
+  header = struct.pack(f'>HBB{array.ndim}I', 0, 8, array.ndim, *array.shape)
+  return header + array.tobytes()
+
+
+def events(folder):
+  """Returns each tag's (examples seen, value), as TensorBoard reads them."""
+  module = pytest.importorskip(
+      'tensorboard.backend.event_processing.event_accumulator')
+  reader = module.EventAccumulator(str(folder), purge_orphaned_data=False)
+  return {
+      tag: [(event.step, event.value) for event in reader.Scalars(tag)]
+      for tag in reader.Reload().Tags()['scalars']}
+
+
+def repeatable_logs(folder):
+  """Returns both logs, less the figures that differ from run to run."""
+  return [
+      line | {'examples_per_second': None, 'sampled_bytes': None}
+      for name in ('metrics.jsonl', 'trace.jsonl')
+      for line in lines(folder / name)]

@@ -1,0 +1,137 @@
+"""Stopping and resuming. Real kills are in slow/process_check.py."""
+
+import json
+import shutil
+import signal
+
+import jax
+import numpy as np
+import optax
+import pytest
+
+from gradaccum import accumulation
+from gradaccum import checkpoints
+from gradaccum import report
+from gradaccum import workdir
+from gradaccum.errors import DivergedError
+from gradaccum.errors import InputError
+import helpers
+from helpers import gap
+from helpers import make_config
+import train
+
+
+@pytest.fixture(scope='module')
+def stopped(tiny, tmp_path_factory):
+  path = tmp_path_factory.mktemp('stopped')
+  train.train_and_evaluate(make_config(tiny, max_updates=4, resume=True), path)
+  return path
+
+
+@pytest.fixture(scope='module')
+def unbroken(tiny, tmp_path_factory):
+  path = tmp_path_factory.mktemp('unbroken')
+  return path, train.train_and_evaluate(make_config(tiny), path)
+
+
+@pytest.fixture
+def copy(stopped, tmp_path):
+  return shutil.copytree(stopped, tmp_path / 'run')
+
+
+def test_resuming_equals_an_unbroken_run(tiny, copy, unbroken, monkeypatch):
+  with (copy / 'trace.jsonl').open('a') as log:
+    log.write('{"update": 5, "micro_step": 1}\n{"update": 5, "mi')
+  config = make_config(tiny, resume=True)
+  with monkeypatch.context() as patch:  # Ctrl-C, as update 5 begins.
+    patch.setattr(
+        report.Reporter, 'before_update',
+        lambda _: signal.raise_signal(signal.SIGINT))
+    with pytest.raises(KeyboardInterrupt):
+      train.train_and_evaluate(config, copy)
+  assert checkpoints.latest(copy / 'checkpoints') == 5
+  assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+  for _ in range(2):  # The second time there is nothing left to do.
+    assert gap(train.train_and_evaluate(config, copy), unbroken[1]) == 0
+    assert helpers.repeatable_logs(copy) == helpers.repeatable_logs(unbroken[0])
+  assert sorted(p.name for p in copy.glob('checkpoints/*')) == ['5', '6']
+  if list(copy.glob('events.*')):  # Only with tensorboardX.
+    for tag in 'test_loss', 'trace/loss':
+      assert helpers.events(copy)[tag] == helpers.events(unbroken[0])[tag]
+
+
+def test_resuming_under_another_strategy_k_and_path(tiny, copy, unbroken):
+  moved = shutil.copy(tiny, copy.parent)
+  config = make_config(
+      moved, resume=True, accumulation='multisteps', accum_steps=2,
+      trace_every=0)
+  assert gap(train.train_and_evaluate(config, copy), unbroken[1]) < 1e-6
+
+
+def refused(config, path, message):
+  before = helpers.snapshot(path)
+  with pytest.raises(InputError, match=message):
+    train.train_and_evaluate(config, path)
+  assert helpers.snapshot(path) == before
+
+
+@pytest.mark.parametrize('changes, message', [
+    ({'batch_size': 32, 'seed': 1}, r'batch_size \(was 16, now 32\), seed'),
+    ({'num_epochs': 3}, 'num_epochs'),
+    ({'dataset': 'sample'}, 'dataset')])
+def test_changes_to_the_result_are_refused(tiny, copy, changes, message):
+  refused(make_config(**{'dataset': tiny, **changes}, resume=True), copy, message)
+
+
+def test_under_batchnorm_k_may_not_change(tiny, copy):
+  old = make_config(tiny, norm='batch')
+  (copy / 'config.json').write_text(old.to_json())
+  new = make_config(tiny, norm='batch', accum_steps=2, resume=True)
+  refused(new, copy, 'with accum_steps')
+
+
+@pytest.mark.parametrize('damage', ['cut', 'flip', 'empty'])
+def test_damaged_checkpoint(tiny, copy, damage):
+  folder = copy / 'checkpoints' / '4'
+  largest = max(folder.rglob('*'), key=lambda path: path.stat().st_size)
+  body = bytearray(largest.read_bytes())
+  body[len(body) // 2] ^= 1
+  largest.write_bytes(body[:100] if damage == 'cut' else body)
+  if damage == 'empty':
+    shutil.rmtree(folder / 'default')
+  refused(make_config(tiny, resume=True), copy, r'checkpoints.4 is damaged')
+  shutil.rmtree(folder)  # The remedy that the message gives.
+  assert workdir.load_model(copy).dense2.bias[...].any()
+
+
+@pytest.mark.parametrize('text, message', [
+    ('{"format_version": 2}', 'format version 2'), ('{"form', 'damaged')])
+def test_unreadable_workdir(tiny, copy, text, message):
+  (copy / 'run.json').write_text(text)
+  refused(make_config(tiny, resume=True), copy, message)
+
+
+def test_two_runs_cannot_share_a_workdir(tiny, copy):
+  with workdir.lock(copy):
+    refused(make_config(tiny), copy, 'Another run')
+
+
+def test_format_version_1(stopped):
+  """Users have stored these names. To change them, add a migration."""
+  assert json.loads((stopped / 'run.json').read_text())['format_version'] == 1
+  assert set(checkpoints.load(stopped / 'checkpoints')) == {
+      'updates', *(f'opt_state.{i}' for i in range(9)),
+      *(f'epoch.{x}' for x in ('loss', 'correct', 'examples', 'seconds')),
+      *(f'params.{layer}.{x}' for x in ('bias', 'kernel')
+        for layer in ('conv1', 'conv2', 'dense1', 'dense2'))}
+
+
+def test_non_finite_state_is_never_saved(tmp_path):
+  state = accumulation.init(helpers.Weight(), optax.sgd(1.0, 0.9))
+  state = state._replace(
+      opt_state=jax.tree.map(lambda x: x + np.inf, state.opt_state))
+  with pytest.raises(DivergedError):
+    checkpoints.save(tmp_path / 'checkpoints', state, {})
+  with pytest.raises(InputError, match='no checkpoint'):
+    workdir.load_model(tmp_path)

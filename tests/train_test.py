@@ -1,0 +1,172 @@
+"""Whole runs on a tiny data set: what they return, print and write."""
+
+import json
+import logging
+import re
+import sys
+import types
+
+import jax
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+from gradaccum import data
+from gradaccum import memory
+from gradaccum import workdir
+from gradaccum.errors import DivergedError
+import helpers
+from helpers import gap
+from helpers import lines
+from helpers import make_config
+import train
+
+
+@pytest.fixture(scope='module')
+def run(tiny, tmp_path_factory):
+  """A run of main.py under `multisteps`, with warnings as errors."""
+  path = tmp_path_factory.mktemp('run')
+  config = make_config(tiny, accumulation='MultiSteps', trace_every=4)
+  result = helpers.python(
+      '-W', 'error', 'main.py', f'--workdir={path}', *helpers.flags(config))
+  return types.SimpleNamespace(
+      path=path, out=result.stdout, err=result.stderr,
+      metrics=lines(path / 'metrics.jsonl'), trace=lines(path / 'trace.jsonl'))
+
+
+def test_console_is_quiet_and_narrow(run):
+  assert run.err == ''
+  assert '\r' not in run.out
+  ours = [line for line in run.out.splitlines() if str(run.path) not in line]
+  assert max(map(len, ours)) <= 100
+  assert '3 updates per epoch, the last of 8 examples' in run.out
+  assert '824,458 parameters' in run.out
+  assert re.findall(r'^update (\d+):', run.out, re.M) == ['1', '3']
+  assert f'Test accuracy: {run.metrics[-1]["test_accuracy"]:.2%}' in run.out
+
+
+def test_first_table_can_be_checked_by_eye(run):
+  rows = re.findall(r'^ +\d/4 .*(?:waits|applied)$', run.out, re.M)[:4]
+  grad, mean, value = np.array([row.split()[5:8] for row in rows], float).T
+  rate = float(re.search(r'moves by (\S+) x its mean', run.out)[1])
+  assert mean == approx(grad.cumsum() / [1, 2, 3, 4], abs=1.5e-6)
+  assert value == approx([0, 0, 0, rate * mean[-1]], abs=1e-6)
+  assert abs(value[-1]) > 1e-4
+  assert [row.split()[-1] for row in rows] == ['waits'] * 3 + ['applied']
+  assert re.search('mini_step +gradient_step', run.out)
+
+
+def test_trace(run):
+  assert [row['update'] for row in run.trace] == [1] * 4 + [3] * 4 + [5] * 4
+  short = run.trace[4:8]
+  assert [row['examples'] for row in short] == [4, 4, 0, 0]
+  assert [row['applied'] for row in short] == [False, False, False, True]
+  assert [row['gradient_step'] for row in short] == [2, 2, 2, 3]
+  assert short[3]['loss'] is short[3]['grad_norm'] is None
+  assert short[3]['accum_norm'] == short[1]['accum_norm']
+  for row in short[:2]:
+    layers = list(row['layer_grad_norms'].values())
+    assert np.linalg.norm(layers) == approx(row['grad_norm'])
+    assert row['sampled_bytes'] == approx(row['resident_bytes'], rel=0.01)
+
+
+def test_metrics_score_every_example(run, tiny):
+  assert [(m['epoch'], m['updates'], m['examples']) for m in run.metrics] == [
+      (1, 3, 40), (2, 6, 40)]
+  test = data.load(tiny)[1]
+  logits = jax.jit(lambda model: model(np.float32(test.images / 255)))(
+      workdir.load_model(run.path))
+  loss = optax.softmax_cross_entropy_with_integer_labels(logits, test.labels)
+  assert run.metrics[-1]['test_loss'] == approx(loss.mean(), rel=1e-5)
+  assert run.metrics[-1]['test_accuracy'] == approx(
+      np.mean(logits.argmax(1) == test.labels))
+
+
+def test_tensorboard_reads_the_same_figures(run):
+  pytest.importorskip('tensorboardX')
+  events = helpers.events(run.path)
+  assert events['test_loss'] == [
+      (m['examples_seen'], approx(m['test_loss'])) for m in run.metrics]
+  real = [row for row in run.trace if row['examples']]
+  assert events['trace/grad_norm'] == [
+      (row['examples_seen'], approx(row['grad_norm'])) for row in real]
+  assert {'trace/cosine', 'layer_grad_norms/conv1'} <= set(events)
+
+
+def test_memory_and_plots(run):
+  sizes = json.loads((run.path / 'memory.json').read_text())
+  for part in 'params', 'optimizer_state', 'accumulator':
+    assert sizes[part] == approx(4 * 824_458, abs=8)
+  assert sizes['traced_peak'] >= sizes['peak'] > sizes['one_micro_batch']['peak']
+  for name in 'curves', 'trace', 'memory':
+    assert (run.path / f'{name}.png').read_bytes().startswith(b'\x89PNG')
+
+
+def test_flipping_the_switch_keeps_the_earlier_run(tiny, tmp_path, caplog):
+  (tmp_path / 'notes.txt').write_text('mine')
+  (tmp_path / 'run_1').mkdir()
+  config = make_config(tiny, num_epochs=1, trace_every=0, max_updates=1)
+  first = train.train_and_evaluate(config, tmp_path)
+  before = helpers.snapshot(tmp_path)
+  config.accumulation = 'none'
+  assert gap(train.train_and_evaluate(config, tmp_path), first) < 1e-6
+  assert before.pop(tmp_path / 'notes.txt') == b'mine'
+  assert (tmp_path / 'notes.txt').exists()
+  assert helpers.snapshot(tmp_path / 'run_2') == {
+      tmp_path / 'run_2' / path.relative_to(tmp_path): body
+      for path, body in before.items()}
+  assert lines(tmp_path / 'trace.jsonl') == []
+  assert not [r for r in caplog.records if r.levelno >= logging.WARNING]
+
+
+def test_nothing_compiles_after_the_first_epoch(tiny, tmp_path, monkeypatch):
+  compiled, at_each_test = [], []
+  evaluate = train.evaluate
+
+  def note(event, *_, **__):
+    compiled.append(event)
+
+  def counting_evaluate(*args):
+    scores = evaluate(*args)
+    at_each_test.append(sum('jaxpr_to_mlir' in event for event in compiled))
+    return scores
+
+  monkeypatch.setattr(train, 'evaluate', counting_evaluate)
+  jax.monitoring.register_event_duration_secs_listener(note)
+  train.train_and_evaluate(make_config(tiny, num_epochs=3), tmp_path)
+  assert at_each_test[2] == at_each_test[0] > 0
+
+
+def test_other_options_and_a_batch_larger_than_the_data(
+    tiny, tmp_path, capsys, monkeypatch):
+  monkeypatch.setitem(sys.modules, 'tensorboardX', None)
+  monkeypatch.setattr(sys.stdout, 'isatty', lambda: True)
+  config = make_config(
+      tiny, model='mlp', norm='batch', optimizer='adamw', learning_rate=1e-3,
+      dropout_rate=0.1, accumulation='loop', batch_size=64, num_epochs=3)
+  model = train.train_and_evaluate(config, tmp_path)
+  out, metrics = capsys.readouterr().out, lines(tmp_path / 'metrics.jsonl')
+  assert out.count('BatchNorm takes its statistics') == 1
+  assert out.count('writes no TensorBoard events') == 1
+  assert '\r' in out  # The progress bar.
+  assert [m['examples'] for m in metrics] == [40] * 3
+  assert metrics[-1]['train_loss'] < metrics[0]['train_loss']
+  images = np.float32(data.load(tiny)[1].images / 255)
+  assert gap(model(images)[:2], model(images[:2])) < 1e-4  # Eval mode.
+  assert gap(workdir.load_model(tmp_path), model) == 0
+
+
+def test_divergence_stops_the_run_and_is_not_saved(tiny, tmp_path):
+  config = make_config(tiny, learning_rate=1e30, trace_every=0)
+  with pytest.raises(DivergedError, match=r'update 2\b.*lower learning rate'):
+    train.train_and_evaluate(config, tmp_path)
+  assert not list(tmp_path.glob('checkpoints/*'))
+
+
+def test_no_updates_and_missing_figures(tiny, tmp_path, capsys, monkeypatch):
+  monkeypatch.setattr(memory, 'peak_of', lambda *_: None)
+  model = train.train_and_evaluate(make_config(tiny, max_updates=0), tmp_path)
+  assert not model.dense2.bias[...].any()
+  assert re.search(r'peak( +unavailable){3}', capsys.readouterr().out)
+  assert json.loads((tmp_path / 'memory.json').read_text())['peak'] is None

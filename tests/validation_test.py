@@ -1,0 +1,75 @@
+"""Bad configs and flags get a cause and a remedy, and nothing is written."""
+
+import numpy as np
+import pytest
+
+from configs import default
+from gradaccum import validation
+from gradaccum.errors import InputError
+import helpers
+from helpers import make_config
+import train
+
+
+@pytest.mark.parametrize('overrides, message', [
+    ({'accumulation': 'multistep'}, 'Did you mean multisteps'),
+    ({'acum_steps': 2}, 'Did you mean accum_steps'),
+    ({'norm': 'layer'}, 'one of none, group, batch'),
+    ({'batch_size': 0}, 'batch_size=0.*1 or more'),
+    ({'batch_size': 1.5}, 'whole number'),
+    ({'batch_size': '16'}, 'whole number'),
+    ({'accum_steps': -4}, 'accum_steps=-4'),
+    ({'num_epochs': 0}, 'num_epochs=0'),
+    ({'learning_rate': np.nan}, 'learning_rate=nan'),
+    ({'learning_rate': np.inf}, 'finite'),
+    ({'dropout_rate': 1.0}, 'below 1'),
+    ({'resume': 'no'}, 'True or False'),
+    ({'dataset': 'nowhere.npz'}, 'neither a path'),
+    ({'batch_size': 64, 'accum_steps': 10}, '(?s)size=640.*accum_steps=8')])
+def test_bad_config(tmp_path, overrides, message):
+  config = make_config('sample')
+  config = type(config)({**config, **overrides})
+  with pytest.raises(InputError, match=message):
+    train.train_and_evaluate(config, tmp_path / 'run')
+  assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize('name', ['file', 'file/below'])
+def test_unwritable_workdir(tmp_path, name):
+  (tmp_path / 'file').touch()
+  with pytest.raises(InputError, match='Cannot write to the workdir'):
+    train.train_and_evaluate(make_config('sample'), tmp_path / name)
+
+
+def test_case_and_whole_numbers_are_forgiven_in_a_copy(tmp_path):
+  given = make_config('Sample', accumulation='MultiSteps', learning_rate=1)
+  config = validation.check(given, tmp_path)
+  assert (config.dataset, config.accumulation) == ('sample', 'multisteps')
+  assert isinstance(config.learning_rate, float)
+  assert given.accumulation == 'MultiSteps'
+
+
+def test_none_ignores_k(tmp_path):
+  config = make_config('sample', accumulation='none', accum_steps=7)
+  assert validation.check(config, tmp_path).accum_steps == 1
+
+
+def test_every_key_is_checked():
+  assert set(default.get_config()) == set(validation.KEYS)
+
+
+@pytest.mark.parametrize('flag, message', [
+    ('--config.acum_steps=2', 'Did you mean accum_steps'),
+    ('--config.batch_size=many', 'batch_size'),
+    ('--config.accum_steps=10', 'batch_size=1280'),
+    ('--config=quik', 'Did you mean quick'),
+    ('--process_id=1', '--coordinator_address'),
+    ('accum_steps=2', '--config.KEY=VALUE')])
+def test_bad_flags(tmp_path, flag, message):
+  result = helpers.python(
+      'main.py', f'--workdir={tmp_path}/run', '--config=quick', flag,
+      check=False)
+  assert result.returncode == 1
+  assert message in result.stderr
+  assert len(result.stderr.splitlines()) <= 2
+  assert not list(tmp_path.iterdir())
