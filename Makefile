@@ -19,7 +19,7 @@ compare: $(VENV)/.run
 	  --mode=compare $(ARGS)
 
 test: $(VENV)/.dev
-	$(PYTEST) -n 2 tests $(ARGS)
+	$(PYTEST) -n 2 --dist loadfile tests $(ARGS)
 
 # Notebooks, installs, kills, several hosts, resident memory.
 test-slow: $(VENV)/.dev

@@ -54,7 +54,7 @@ def create_optimizer(
   schedule = optax.constant_schedule(rate)
   if config.schedule == 'cosine':
     schedule = optax.warmup_cosine_decay_schedule(
-        rate / 10, rate, warmup_steps=updates // 20, decay_steps=updates)
+        rate / 10, rate, warmup_steps=updates // 5, decay_steps=updates)
 
   if config.optimizer == 'adamw':
     tx = optax.adamw(schedule, weight_decay=config.weight_decay)

@@ -17,7 +17,7 @@ def get_config() -> ml_collections.ConfigDict:
   config.dropout_rate = 0.0
 
   config.optimizer = 'sgd'  # Or adamw; give it a learning rate near 0.001.
-  config.learning_rate = 0.3  # The schedule's peak.
+  config.learning_rate = 0.2  # The schedule's peak.
   config.momentum = 0.9  # For sgd.
   config.schedule = 'cosine'  # With warm-up, counted in updates. Or constant.
   config.weight_decay = 0.0  # Once per update; 0 is off.

@@ -78,9 +78,9 @@ def test_05_schedule_counts_updates(name):
 @every
 def test_05_the_configs_schedule_counts_updates(name):
   config = make_config('sample', learning_rate=1.0, momentum=0.0)
-  tx, _ = train.create_optimizer(config, updates_per_epoch=20)
-  moved, _ = moves(name, tx, 4, [gradients([1] * 4)] * 40)
-  cosine = (1 + np.cos(np.pi * np.arange(38) / 38)) / 2
+  tx, _ = train.create_optimizer(config, updates_per_epoch=5)
+  moved, _ = moves(name, tx, 4, [gradients([1] * 4)] * 10)
+  cosine = (1 + np.cos(np.pi * np.arange(8) / 8)) / 2
   assert moved == approx([0.1, 0.55, *cosine], abs=3e-6)
 
 

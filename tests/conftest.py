@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from gradaccum import data
+import helpers
 
 
 @pytest.fixture(scope='session', autouse=True)
@@ -32,3 +33,17 @@ def tiny(tmp_path_factory):
     np.savez(path, **{
         name: x[:40 if 'train' in name else 21] for name, x in sample.items()})
   return str(path)
+
+
+@pytest.fixture
+def repository(tmp_path_factory):
+  """A git repository of the project's files as they are now."""
+  path = tmp_path_factory.mktemp('clone') / 'project'
+  path.mkdir()
+  helpers.shell(
+      'git ls-files -z --cached --others --exclude-standard | '
+      f'tar --null -T - -cf - | tar -C {path} -xf -', helpers.ROOT)
+  helpers.shell(
+      'git init -q && git add . && git -c user.name=test '
+      '-c user.email=test@example.com commit -qm test', path)
+  return path

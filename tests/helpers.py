@@ -122,3 +122,15 @@ def repeatable_logs(folder):
       line | {'examples_per_second': None, 'sampled_bytes': None}
       for name in ('metrics.jsonl', 'trace.jsonl')
       for line in lines(folder / name)]
+
+
+def shell(command, cwd):
+  """Runs a command as a user would: outside this make, pytest and path."""
+  env = {
+      name: value for name, value in os.environ.items()
+      if not name.startswith(('MAKE', 'PYTEST', 'PYTHON', 'ARGS', 'VENV'))}
+  result = subprocess.run(
+      ['bash', '-ec', command], cwd=cwd, env=env, capture_output=True,
+      text=True, timeout=2400)
+  assert not result.returncode, result.stdout[-8000:] + result.stderr[-8000:]
+  return result.stdout

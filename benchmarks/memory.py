@@ -1,0 +1,110 @@
+"""Prints the compiled peaks that docs/memory.md quotes. Runs no model.
+
+  python -m benchmarks.memory
+"""
+
+from typing import Any
+
+from flax import nnx
+import jax
+import optax
+
+from gradaccum import accumulation
+from gradaccum import data
+from gradaccum import memory
+from gradaccum import models
+from gradaccum import tables
+import train
+
+ROWS = 32
+CNN = nnx.eval_shape(lambda: models.CNN(nnx.Rngs(0)))
+MLP = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0)))
+SGD, ADAM = optax.sgd(0.1, 0.9), optax.adam(1e-3)
+CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), ADAM)
+
+
+class Rematerialised(models.CNN):
+  """Computes each block's activations again for the backward pass."""
+
+  def __call__(self, x: jax.Array, *_: Any) -> jax.Array:  # type: ignore[override]
+    for conv in self.conv1, self.conv2:
+      x = jax.checkpoint(lambda f, x: self.pool(nnx.relu(f(x))))(conv, x)
+    return self.dense2(nnx.relu(self.dense1(x.reshape(len(x), -1))))
+
+
+def ours(model: Any, tx: Any, rows: int, k: int, name: str = 'scan') -> Any:
+  batch = data.blank_batch(rows)
+  return memory.estimate(model, train.loss_fn, tx, batch, k, name).peak
+
+
+def undonated_scan(tx: Any, k: int) -> Any:
+  update = accumulation.scan(train.loss_fn, tx, k, jit=jax.jit)
+  state = jax.eval_shape(lambda model: accumulation.init(model, tx), MLP)
+  return memory.peak_of(update, state, data.blank_batch(k * ROWS))
+
+
+def plain(model: Any, tx: Any, donate: bool, k: int = 1, rows: int = ROWS) -> Any:
+  """An ordinary training call. With k > 1, its loss holds a scan."""
+
+  def loss(model: Any, batch: data.Batch) -> jax.Array:
+    if k == 1:
+      return train.loss_fn(model, batch)[0] / rows
+    batches = jax.tree.map(lambda x: x.reshape(k, rows, *x.shape[1:]), batch)
+    return jax.lax.map(lambda b: train.loss_fn(model, b)[0] / rows, batches).mean()
+
+  def update(carry: Any, batch: data.Batch) -> Any:
+    model, opt_state = carry
+    change, opt_state = tx.update(jax.grad(loss)(model, batch), opt_state, model)
+    return optax.apply_updates(model, change), opt_state
+
+  return memory.peak_of(
+      jax.jit(update, donate_argnums=(0,) if donate else ()),
+      (model, jax.eval_shape(tx.init, model)), data.blank_batch(k * rows))
+
+
+def main() -> None:
+  print(f'JAX {jax.__version__} on {jax.default_backend()}\n\nCNN, batch 1,024')
+  print(tables.grid([
+      ['k', 'none', 'loop', 'multisteps', 'scan', 'gradient outside the scan'],
+      *([k, *(tables.mib(ours(CNN, SGD, 1024, k, name))
+              for name in accumulation.STRATEGIES),
+         tables.mib(plain(CNN, SGD, True, k, 1024 // k))] for k in (8, 32))]))
+
+  size = memory.nbytes(MLP)
+  print(f'\nMLP, micro-batch {ROWS}, in copies of its {tables.mib(size)}')
+  columns = []
+  for tx in CLIPPED, ADAM:
+    for donate in True, False:
+      columns.append({
+          'no accumulation': plain(MLP, tx, donate),
+          **{f'apply_every, k = {k}': plain(
+              MLP, optax.chain(tx, optax.apply_every(k)), donate)
+             for k in (1, 8)},
+          **{f'MultiSteps, k = {k}': plain(MLP, optax.MultiSteps(tx, k), donate)
+             for k in (1, 8)},
+          'gradient outside the scan, k = 8': plain(MLP, tx, donate, 8),
+          'our scan, k = 8':
+              ours(MLP, tx, 8 * ROWS, 8) if donate else undonated_scan(tx, 8)})
+  print(tables.grid([
+      ['', 'clip + Adam', 'not donated', 'Adam alone', 'not donated'],
+      *([name, *(f'{column[name] / size:.1f}' for column in columns)]
+        for name in columns[0])]))
+
+  remat = nnx.eval_shape(lambda: Rematerialised(nnx.Rngs(0)))
+  scan, cnn = ours(MLP, ADAM, 256, 8), ours(CNN, SGD, 1024, 8)
+  remedies = {
+      'donate (MLP)': (undonated_scan(ADAM, 8), scan),
+      'k = 8 to 16 (CNN)': (cnn, ours(CNN, SGD, 1024, 16)),
+      'k = 8 to 16 (MLP)': (scan, ours(MLP, ADAM, 256, 16)),
+      'multisteps to scan (MLP)': (ours(MLP, ADAM, 256, 8, 'multisteps'), scan),
+      'rematerialise (CNN)': (cnn, ours(remat, SGD, 1024, 8)),
+      'Adam to momentum (MLP)': (scan, ours(MLP, SGD, 256, 8)),
+      'Adam to Adafactor (MLP)': (scan, ours(MLP, optax.adafactor(0.1), 256, 8))}
+  print('\n' + tables.grid([
+      ['remedy', 'before', 'after', 'saving'],
+      *([name, tables.mib(old), tables.mib(new), f'{1 - new / old:.0%}']
+        for name, (old, new) in remedies.items())]))
+
+
+if __name__ == '__main__':
+  main()

@@ -1,0 +1,190 @@
+"""Times the strategies against a PyTorch loop, in turns: batch 128, k = 4.
+
+  python -m benchmarks.speed [--rounds=N]
+"""
+
+import argparse
+from collections.abc import Callable
+import contextlib
+import importlib.util
+import io
+import pathlib
+import queue
+import random
+import sys
+import tempfile
+import threading
+import time
+from typing import Any
+from unittest import mock
+
+from flax import nnx
+import jax
+import numpy as np
+import optax
+
+from configs import default
+from gradaccum import accumulation
+from gradaccum import data
+from gradaccum import logs
+from gradaccum import models
+from gradaccum import tables
+import train
+
+BATCH, K = 128, 4
+EXAMPLES = 20 * BATCH  # A turn; by default, one update in 20 is traced.
+FLOP_PER_EXAMPLE = 27.4e6
+Turn = Callable[[], float]  # Works for a while; returns examples per second.
+
+
+class Trainer(threading.Thread):
+  """A real `train_and_evaluate`, which pauses where it would test."""
+
+  def __init__(self, path: pathlib.Path, epochs: int, **overrides: Any) -> None:
+    super().__init__(daemon=True)
+    self.path, self.config = path, default.get_config()
+    self.config.update(num_epochs=epochs, learning_rate=0.01, **overrides)
+    self.go: queue.Queue = queue.Queue()
+    self.paused: queue.Queue = queue.Queue()
+
+  def run(self) -> None:
+    try:
+      train.train_and_evaluate(self.config, self.path)
+    finally:
+      self.paused.put(None)
+
+  def turn(self) -> None:
+    self.go.put(None) if self.ident else self.start()
+    self.paused.get()
+
+  def rates(self) -> list[float]:
+    lines = logs.read_lines(self.path / 'metrics.jsonl')
+    return [line['examples_per_second'] for line in lines]
+
+
+def pause(*_: object) -> dict[str, float]:
+  """Stands in for `evaluate`, whose time no contender counts."""
+  trainer: Any = threading.current_thread()
+  trainer.paused.put(None)
+  trainer.go.get()
+  return {'loss': 0.0, 'accuracy': 0.0}
+
+
+def timed(work: Callable[[], object], examples: float) -> Turn:
+  def turn() -> float:
+    start = time.perf_counter()
+    jax.block_until_ready(work())
+    return examples / (time.perf_counter() - start)
+
+  return turn
+
+
+def stock(split: data.Split, name: str) -> Turn:
+  """One update with the convolution and pooling that accelerators get."""
+  with mock.patch.object(jax, 'default_backend', lambda: 'gpu'):
+    model = models.CNN(nnx.Rngs(0))
+  tx, batch = optax.sgd(0.01, 0.9), next(data.batches(split, BATCH))
+  first = accumulation.init(model, tx)
+
+  @jax.jit
+  def microbatch(state: accumulation.State, batch: data.Batch) -> Any:
+    gradient = jax.grad(lambda params, batch: train.loss_fn(
+        accumulation.to_model(state._replace(params=params)), batch)[0] / BATCH)
+    grads = optax.microbatch(gradient, 1, BATCH // K)(state.params, batch)
+    change, opt_state = tx.update(grads, state.opt_state)
+    return optax.apply_updates(state.params, change), opt_state
+
+  update: Callable = microbatch
+  if name in accumulation.STRATEGIES:
+    update = accumulation.STRATEGIES[name](train.loss_fn, tx, K, jit=jax.jit)
+  return timed(lambda: update(first, batch), BATCH)
+
+
+def pytorch(split: data.Split) -> Turn:
+  torch = importlib.import_module('torch')
+  nn, channels_last = torch.nn, torch.channels_last
+  model = nn.Sequential(
+      nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2),
+      nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(),
+      nn.Linear(3136, 256), nn.ReLU(), nn.Linear(256, 10),
+  ).to(memory_format=channels_last)
+  optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
+  images = torch.tensor(split.images).permute(0, 3, 1, 2)
+  labels = torch.tensor(split.labels).long()
+
+  def epoch() -> None:
+    for superbatch in torch.randperm(len(split)).split(BATCH):
+      optimizer.zero_grad()
+      for rows in superbatch.chunk(K):
+        x = (images[rows] / 255).contiguous(memory_format=channels_last)
+        (nn.functional.cross_entropy(model(x), labels[rows]) / K).backward()
+      optimizer.step()
+
+  return timed(epoch, len(split))
+
+
+def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
+  """Returns each contender's examples per second, in each round."""
+  sample = data.load('sample')[0]
+  x, y = sample.images[:EXAMPLES], sample.labels[:EXAMPLES]
+  split, dataset = data.Split(x, y), str(folder / 'data.npz')
+  np.savez(dataset, x_train=x, y_train=y, x_test=x[:1], y_test=y[:1])
+  variants: dict[str, dict[str, Any]] = {
+      **{name: {'accumulation': name} for name in accumulation.STRATEGIES},
+      'scan, no tracing': {'trace_every': 0},
+      'scan, all traced': {'trace_every': 1}}
+  trainers = {
+      name: Trainer(folder / name, rounds + 3, dataset=dataset, **overrides)
+      for name, overrides in variants.items()}
+  others = {
+      f'{name}, stock convolution': stock(split, name)
+      for name in ('loop', 'scan', 'optax.microbatch')}
+  if importlib.util.find_spec('torch'):
+    others['PyTorch loop'] = pytorch(split)
+  a, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
+  others['matmul ceiling'] = timed(
+      lambda: square(a), 2 * 2048**3 / FLOP_PER_EXAMPLE)
+
+  rates: dict[str, list[float]] = {name: [] for name in others}
+  names = [*trainers, *others]
+  for i in range(rounds + 1):  # The first round compiles.
+    print(f'round {i} of {rounds}', file=sys.stderr)
+    for name in random.Random(i).sample(names, len(names)):
+      if name in trainers:
+        trainers[name].turn()
+      else:
+        rates[name].append(others[name]())
+  for name, trainer in trainers.items():
+    trainer.turn()  # An epoch is logged once its test is over.
+    rates[name] = trainer.rates()
+  return {name: np.array(rates[name][1:]) for name in names}
+
+
+def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument('--rounds', type=int, default=21)
+  rounds = parser.parse_args().rounds
+  with (
+      tempfile.TemporaryDirectory() as folder,
+      mock.patch.object(train, 'evaluate', pause),
+      contextlib.redirect_stdout(io.StringIO()),
+  ):
+    rates = race(pathlib.Path(folder), rounds)
+
+  def ratio(name: str, base: str) -> str:
+    low, median, high = np.percentile(rates[name] / rates[base], [25, 50, 75])
+    return f'{median:.2f} ({low:.2f} to {high:.2f})'
+
+  bases = ['PyTorch loop', 'scan, no tracing', 'matmul ceiling']
+  if 'PyTorch loop' not in rates:
+    print(f'No {bases.pop(0)}: pip install -r benchmarks/requirements.txt')
+  print(f'JAX {jax.__version__}; medians (quartiles) of {rounds} paired ratios')
+  print(tables.grid([
+      ['', 'examples/s', *(f'/ {base}' for base in bases)],
+      *([name, f'{np.median(rates[name]):,.0f}',
+         *(ratio(name, base) for base in bases)] for name in rates)]))
+  print('scan / multisteps:', ratio('scan', 'multisteps'))
+
+
+if __name__ == '__main__':
+  main()

@@ -1,0 +1,69 @@
+"""Each way in, from outside the checkout and in a fresh environment.
+
+Installing dependencies is the one thing here that uses the package index.
+"""
+
+import os
+import re
+import shutil
+import sys
+
+import pytest
+
+import helpers
+from helpers import shell
+
+# Flax's root configuration turns warnings into errors.
+FLAX_PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]\n'
+SHORT = '--config=quick --config.max_updates=1 --config.trace_every=0'
+
+
+def test_wheel_and_git_installs(repository, tmp_path):
+  shell(f'{sys.executable} -m build --wheel -o dist {repository}', tmp_path)
+  shell(f'{sys.executable} -m venv env', tmp_path)
+  for source in 'dist/*.whl', f'git+file://{repository}':
+    shell(f'env/bin/pip uninstall -qy gradaccum; env/bin/pip install -q {source}',
+          tmp_path)
+    [packages] = tmp_path.glob('env/lib/*/site-packages')
+    [record] = packages.glob('gradaccum-*.dist-info/RECORD')
+    tops = {re.split('[/-]', line)[0] for line in record.read_text().split()}
+    assert tops == {'gradaccum', '..'}  # The latter is the command.
+    assert 'Test accuracy' in shell(
+        f'env/bin/gradaccum --workdir=run {SHORT}', tmp_path)
+    shell('env/bin/python -c "import gradaccum.workdir as w; '
+          'w.load_model(\'run\')"', tmp_path)
+
+
+def test_inside_flaxs_examples(repository, tmp_path):
+  (tmp_path / 'pyproject.toml').write_text(FLAX_PYPROJECT)
+  example = tmp_path / 'examples' / 'gradaccum'
+  [copy] = [
+      block for block in helpers.code_blocks('docs/reference.md', 'sh')
+      if 'examples/gradaccum' in block]
+  shell(f'FLAX={tmp_path}\n{copy}', repository)
+  shell(f'{sys.executable} -m venv env && '
+        f'grep -v tensorboardX {example}/requirements.txt > needs.txt && '
+        'env/bin/pip install -q -r needs.txt pytest pytest-xdist', tmp_path)
+  out = shell(f'../../env/bin/python main.py --workdir=run {SHORT}', example)
+  assert 'writes no TensorBoard events' in out
+
+  pytest_ = 'JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest examples/gradaccum'
+  assert ' skipped' in shell(f'{pytest_} -n 2 --dist loadfile', tmp_path)
+  shutil.copytree(repository, example, dirs_exist_ok=True)  # The whole folder.
+  out = shell(f'{pytest_} -k "test_01 or test_bad_config"', tmp_path)
+  assert f'rootdir: {tmp_path}\n' in out
+
+
+def test_lowest_declared_versions(repository, tmp_path):
+  if sys.version_info[:2] != (3, 11):
+    pytest.skip('the lowest versions are those for Python 3.11')
+  pins = (repository / 'requirements.txt').read_text().replace('>=', '==')
+  (tmp_path / 'lowest.txt').write_text(pins)
+  shell(f'make test PYTHON={sys.executable} VENV={tmp_path}/env '
+        f'PIP_FLAGS=-c{tmp_path}/lowest.txt', repository)
+
+
+def test_newest_python_with_the_newest_versions(repository, tmp_path):
+  if not (python := os.environ.get('NEWEST_PYTHON')):
+    pytest.skip('set NEWEST_PYTHON to an interpreter')
+  shell(f'make test PYTHON={python} VENV={tmp_path}/env', repository)

@@ -1,0 +1,124 @@
+"""Real processes: signals, kills, and two hosts on loopback."""
+
+import os
+import random
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+
+from gradaccum import checkpoints
+from gradaccum import workdir
+import helpers
+from helpers import gap
+from helpers import make_config
+import train
+
+
+def launch(config, path, *flags, **env):
+  return subprocess.Popen(
+      [sys.executable, 'main.py', f'--workdir={path}', *helpers.flags(config),
+       *flags], cwd=helpers.ROOT, env=os.environ | env, text=True,
+      stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+
+
+def wait_for(process, condition):
+  while not condition():
+    assert process.poll() is None, process.communicate()
+    time.sleep(0.001)
+
+
+def saved(path):
+  return checkpoints.latest(path / 'checkpoints') or 0
+
+
+def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tiny, tmp_path):
+  config = make_config(tiny, num_epochs=40, dropout_rate=0.2, resume=True)
+  unbroken = train.train_and_evaluate(config, tmp_path / 'unbroken')
+  path, rng, torn = tmp_path / 'broken', random.Random(0), 0
+  trace = path / 'trace.jsonl'
+
+  def saving():
+    return list(path.glob('checkpoints/*tmp*'))
+
+  with launch(config, path) as process:  # Before the first checkpoint.
+    wait_for(process, lambda: trace.exists() and trace.stat().st_size)
+    process.kill()
+  for number in signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 6:
+    start = saved(path)
+    with launch(config, path) as process:
+      wait_for(process, lambda start=start: saved(path) > start)
+      if number == signal.SIGKILL and torn < 2:
+        wait_for(process, saving)
+      time.sleep(rng.uniform(0, 0.02 if torn < 2 else 0.4))
+      process.send_signal(number)
+      out, err = process.communicate()
+    assert process.returncode in (-number, 128 + number)
+    torn += bool(saving())
+    if number != signal.SIGKILL:
+      assert f'Stopped and saved at update {saved(path)} ' in out
+      assert err == ''
+  assert torn >= 2
+
+  helpers.python('main.py', f'--workdir={path}', *helpers.flags(config))
+  assert gap(workdir.load_model(path), unbroken) == 0
+  assert helpers.repeatable_logs(path) == helpers.repeatable_logs(
+      tmp_path / 'unbroken')
+  assert helpers.events(path)['trace/loss'] == helpers.events(
+      tmp_path / 'unbroken')['trace/loss']
+
+
+def two_hosts(config, path):
+  with socket.socket() as probe:
+    probe.bind(('127.0.0.1', 0))
+    port = probe.getsockname()[1]
+  return [
+      launch(config, path / f'host{i}', '--num_processes=2', f'--process_id={i}',
+             f'--coordinator_address=127.0.0.1:{port}', JAX_PLATFORMS='cpu')
+      for i in range(2)]
+
+
+def finish(processes):
+  try:
+    return [(*p.communicate(timeout=300), p.returncode) for p in processes]
+  finally:
+    for process in processes:
+      process.kill()
+
+
+def test_one_device_then_four_then_two_hosts_equal_one(tiny, tmp_path):
+  config = make_config(tiny, dropout_rate=0.2, learning_rate=0.01, resume=True)
+  one = train.train_and_evaluate(config, tmp_path / 'one')
+  path = tmp_path / 'host0'
+  config.max_updates = 1
+  train.train_and_evaluate(config, path)
+  config.max_updates = 2
+  [(out, err, code)] = finish([launch(config, path, JAX_NUM_CPU_DEVICES='4')])
+  assert (code, err) == (0, '') and 'on 4 x cpu' in out
+
+  config.max_updates = -1
+  (out, err, code), (silent, _, other_code) = finish(two_hosts(config, tmp_path))
+  assert (code, other_code) == (0, 0), err
+  assert 'on 2 x cpu' in out and 'Resuming after update 2' in out
+  assert 'epoch' not in silent and not (tmp_path / 'host1').exists()
+  assert gap(workdir.load_model(path), one) < 1e-6
+  for ours, theirs in zip(*(
+      helpers.lines(p / 'metrics.jsonl') for p in (path, tmp_path / 'one')),
+      strict=True):
+    for key in 'train_loss', 'test_loss', 'examples':
+      assert ours[key] == pytest.approx(theirs[key], rel=1e-5)
+
+  config.seed = 1  # The first host refuses; the second must not wait for it.
+  (_, err, code), (_, _, other_code) = finish(two_hosts(config, tmp_path))
+  assert (code, other_code) == (1, 1) and 'Cannot resume' in err
+
+
+def test_a_signal_to_one_host_stops_both(tiny, tmp_path):
+  hosts = two_hosts(make_config(tiny, num_epochs=1000), tmp_path)
+  wait_for(hosts[0], lambda: saved(tmp_path / 'host0'))
+  hosts[1].terminate()
+  (out, _, _), _ = finish(hosts)
+  assert f'Stopped and saved at update {saved(tmp_path / "host0")} ' in out
