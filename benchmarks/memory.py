@@ -43,18 +43,22 @@ def undonated_scan(tx: Any, k: int) -> Any:
   return memory.peak_of(update, state, data.blank_batch(k * ROWS))
 
 
-def plain(model: Any, tx: Any, donate: bool, k: int = 1, rows: int = ROWS) -> Any:
+def plain(
+    model: Any, tx: Any, donate: bool, k: int = 1, rows: int = ROWS
+) -> Any:
   """An ordinary training call. With k > 1, its loss holds a scan."""
 
   def loss(model: Any, batch: data.Batch) -> jax.Array:
     if k == 1:
       return train.loss_fn(model, batch)[0] / rows
     batches = jax.tree.map(lambda x: x.reshape(k, rows, *x.shape[1:]), batch)
-    return jax.lax.map(lambda b: train.loss_fn(model, b)[0] / rows, batches).mean()
+    losses = jax.lax.map(lambda b: train.loss_fn(model, b)[0], batches)
+    return losses.mean() / rows
 
   def update(carry: Any, batch: data.Batch) -> Any:
     model, opt_state = carry
-    change, opt_state = tx.update(jax.grad(loss)(model, batch), opt_state, model)
+    grads = jax.grad(loss)(model, batch)
+    change, opt_state = tx.update(grads, opt_state, model)
     return optax.apply_updates(model, change), opt_state
 
   return memory.peak_of(
@@ -99,7 +103,7 @@ def main() -> None:
       'multisteps to scan (MLP)': (ours(MLP, ADAM, 256, 8, 'multisteps'), scan),
       'rematerialise (CNN)': (cnn, ours(remat, SGD, 1024, 8)),
       'Adam to momentum (MLP)': (scan, ours(MLP, SGD, 256, 8)),
-      'Adam to Adafactor (MLP)': (scan, ours(MLP, optax.adafactor(0.1), 256, 8))}
+      'Adam to Adafactor (MLP)': (scan, ours(MLP, optax.adafactor(1), 256, 8))}
   print('\n' + tables.grid([
       ['remedy', 'before', 'after', 'saving'],
       *([name, tables.mib(old), tables.mib(new), f'{1 - new / old:.0%}']

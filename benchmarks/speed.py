@@ -32,7 +32,7 @@ from gradaccum import tables
 import train
 
 BATCH, K = 128, 4
-EXAMPLES = 20 * BATCH  # A turn; by default, one update in 20 is traced.
+EXAMPLES = default.get_config().trace_every * BATCH  # A turn holds one trace.
 FLOP_PER_EXAMPLE = 27.4e6
 Turn = Callable[[], float]  # Works for a while; returns examples per second.
 
@@ -162,7 +162,7 @@ def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
 
 def main() -> None:
   parser = argparse.ArgumentParser(description=__doc__)
-  parser.add_argument('--rounds', type=int, default=21)
+  parser.add_argument('--rounds', type=int, default=15)
   rounds = parser.parse_args().rounds
   with (
       tempfile.TemporaryDirectory() as folder,

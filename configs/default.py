@@ -26,7 +26,7 @@ def get_config() -> ml_collections.ConfigDict:
   config.num_epochs = 10
   config.max_updates = -1  # Stop early, on the same schedule; -1 is off.
   config.seed = 0
-  config.trace_every = 20  # Trace updates 1, 21, 41, ...; 0 is off.
+  config.trace_every = 40  # Trace updates 1, 41, 81, ...; 0 is off.
   config.resume = False  # Continue the run in the workdir, if there is one.
 
   return config

@@ -29,6 +29,7 @@ import jax.numpy as jnp
 import optax
 
 Tree = Any
+Optimizer = optax.GradientTransformation
 LossFn = Callable[[Any, Tree], tuple[Any, Any, Tree]]
 
 
@@ -47,7 +48,7 @@ class Sums(NamedTuple):
 
   grads: Tree  # Summed over micro-steps, this is the accumulator.
   loss: jax.Array
-  count: jax.Array
+  count: jax.Array  # type: ignore[assignment]
   metrics: Tree
 
 
@@ -59,7 +60,7 @@ Update = Callable[[State, Tree], Result]
 donating_jit = functools.partial(jax.jit, donate_argnums=0)
 
 
-def init(model: nnx.Module, tx: optax.GradientTransformation) -> State:
+def init(model: nnx.Module, tx: Optimizer) -> State:
   """Returns the first state. It is a copy, so donation spares `model`."""
   graphdef, *variables = nnx.split(model, nnx.Param, ...)
   params, model_state = map(nnx.to_pure_dict, variables)
@@ -73,9 +74,8 @@ def to_model(state: State) -> Any:
 
 
 def scan(
-    loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
-    observe: Observe = None, jit: Callable = donating_jit,
-    axis_name: str | None = None,
+    loss_fn: LossFn, tx: Optimizer, k: int, observe: Observe = None,
+    jit: Callable = donating_jit, axis_name: str | None = None,
 ) -> Update:
   """One compiled call per superbatch, which loops over the micro-batches."""
 
@@ -99,7 +99,7 @@ def scan(
 
 
 def exact_multisteps(
-    tx: optax.GradientTransformation, k: int
+    tx: Optimizer, k: int
 ) -> tuple[Callable[[State], State], Callable[[State, Tree, Any], State]]:
   """Repairs `optax.MultiSteps`. Returns `reset` and `add`.
 
@@ -137,8 +137,8 @@ def exact_multisteps(
 
 
 def multisteps(
-    loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
-    observe: Observe = None, jit: Callable = donating_jit,
+    loss_fn: LossFn, tx: Optimizer, k: int, observe: Observe = None,
+    jit: Callable = donating_jit,
 ) -> Update:
   """One compiled call per micro-batch; the optimizer holds the accumulator."""
   reset, add = exact_multisteps(tx, k)
@@ -166,8 +166,8 @@ def multisteps(
 
 
 def loop(
-    loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
-    observe: Observe = None, jit: Callable = donating_jit,
+    loss_fn: LossFn, tx: Optimizer, k: int, observe: Observe = None,
+    jit: Callable = donating_jit,
 ) -> Update:
   """The PyTorch habit: zero the gradients, add k times, then apply."""
 
@@ -194,8 +194,8 @@ def loop(
 
 
 def none(
-    loss_fn: LossFn, tx: optax.GradientTransformation, k: int = 1,
-    observe: Observe = None, jit: Callable = donating_jit,
+    loss_fn: LossFn, tx: Optimizer, k: int = 1, observe: Observe = None,
+    jit: Callable = donating_jit,
 ) -> Update:
   """The reference: the whole superbatch at once, whatever k is."""
 
@@ -221,9 +221,9 @@ def _gradient(loss_fn: LossFn, state: State, batch: Tree) -> tuple[State, Sums]:
     model = to_model(state._replace(params=params))
     loss, count, metrics = loss_fn(model, batch)
     _, _, model_state = nnx.split(model, nnx.Param, ...)
-    return loss, (nnx.to_pure_dict(model_state), loss, count, metrics)
+    return loss, (nnx.to_pure_dict(model_state), (loss, count, metrics))
 
-  grads, (model_state, *sums) = jax.grad(forward, has_aux=True)(state.params)
+  grads, (model_state, sums) = jax.grad(forward, has_aux=True)(state.params)
   micro = jax.tree.map(  # In bfloat16, 256 + 1 is 256.
       lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)),
       Sums(grads, *sums))
@@ -234,7 +234,7 @@ def _gradient(loss_fn: LossFn, state: State, batch: Tree) -> tuple[State, Sums]:
   return state._replace(model_state=model_state), micro
 
 
-def _apply(tx: optax.GradientTransformation, state: State, total: Sums) -> State:
+def _apply(tx: Optimizer, state: State, total: Sums) -> State:
   """Divides once and runs the optimizer, unless there were no examples."""
 
   def run(state: State) -> State:

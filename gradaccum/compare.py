@@ -47,9 +47,9 @@ def run(
     config: ConfigDict, workdir: str | os.PathLike[str],
     loss_fn: accumulation.LossFn, create_optimizer: Callable,
 ) -> list[dict[str, Any]]:
-  """Prints the sweeps, writes compare.json and compare.png; returns the rows."""
+  """Prints the sweeps, writes compare.json and .png; returns the rows."""
   if jax.process_count() > 1:
-    raise InputError('--mode=compare runs on one host. Drop the hosts\' flags.')
+    raise InputError("--mode=compare runs on one host. Drop the hosts' flags.")
   k = config.get('accum_steps')
   config = validation.check(config, workdir)
   config.accum_steps = int(k)  # Even under `none`, which would ignore it.
@@ -84,10 +84,9 @@ def run(
 
 def _cases(config: ConfigDict) -> Iterator[tuple[str, int, tuple]]:
   """Yields the sweep, k, and the trial's strategy, batch size and own k."""
-  size, valid = config.batch_size, validation.valid_ks(config.batch_size)
+  size = config.batch_size
   own, small, large = (
-      min(valid, key=lambda k, goal=goal: abs(k - goal))
-      for goal in (config.accum_steps, 4, 16))
+      validation.nearest_k(size, k) for k in (config.accum_steps, 4, 16))
   points = [('batch', size, k) for k in sorted(
       {1, own, large if own <= small else small})]
   points += [('micro_batch', size // own * k, k) for k in sorted(

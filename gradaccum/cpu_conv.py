@@ -62,15 +62,15 @@ def conv3x3(
 
 @jax.custom_vjp
 def avg_pool2x2(x: jax.Array) -> jax.Array:
-  """Halves an even height and width. Its gradient is a mere broadcast."""
+  """Halves an even height and width. Its gradient is mere copying."""
   return (x[:, ::2, ::2] + x[:, 1::2, ::2]
           + x[:, ::2, 1::2] + x[:, 1::2, 1::2]) / 4
 
 
 def _pool_backward(_: None, grad: jax.Array) -> tuple[jax.Array]:
   n, h, w, c = grad.shape
-  spread = jnp.broadcast_to(grad[:, :, None, :, None] / 4, (n, h, 2, w, 2, c))
-  return (spread.reshape(n, 2 * h, 2 * w, c),)
+  wider = jnp.concatenate([grad / 4] * 2, axis=-1).reshape(n, h, -1)
+  return (jnp.concatenate([wider] * 2, axis=-1).reshape(n, 2 * h, 2 * w, c),)
 
 
 avg_pool2x2.defvjp(lambda x: (avg_pool2x2(x), None), _pool_backward)

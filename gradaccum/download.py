@@ -4,6 +4,7 @@ Preparing a data set, as `tfds.load` does, would need TensorFlow. This does not.
 """
 
 import contextlib
+import io
 import os
 import pathlib
 import sys
@@ -38,7 +39,7 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
         download_dir=downloads, manual_dir=manual, url_infos=infos,
         dataset_name=name, force_checksums_validation=True)
     show_bars = missing and sys.stderr.isatty()
-    with contextlib.nullcontext() if show_bars else _no_bars():
+    with contextlib.redirect_stderr(sys.stderr if show_bars else io.StringIO()):
       paths = manager.download(urls)
   except Exception as error:  # TFDS exports no class for a wrong checksum.
     cause = str(error).partition('\n')[0].rstrip('.:')
@@ -47,13 +48,6 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
         f'in {manual}, or use --config.dataset=sample, which needs no network.'
     ) from error
   return {file: pathlib.Path(path) for file, path in paths.items()}
-
-
-def _no_bars() -> contextlib.AbstractContextManager:
-  stack = contextlib.ExitStack()
-  sink = stack.enter_context(open(os.devnull, 'w', encoding='utf-8'))
-  stack.enter_context(contextlib.redirect_stderr(sink))
-  return stack
 
 
 def _check_reachable(url: str) -> None:

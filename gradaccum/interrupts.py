@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 import contextlib
 import signal
 import threading
+from typing import Any
 
 from gradaccum import parallel
 
@@ -15,7 +16,7 @@ def deferred() -> Iterator[Callable[[], bool]]:
   A second signal is delivered at once.
   """
   caught: list[int] = []
-  handlers = {}
+  handlers: dict[int, Any] = {}
 
   def restore() -> None:
     for number, handler in handlers.items():

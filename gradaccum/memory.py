@@ -90,7 +90,8 @@ class Metered:
 
   def footprint(self, state: accumulation.State, superbatch: Tree) -> Footprint:
     """Compiles the update, as a first call would, and adds up its needs."""
-    self._dry_run = calls = {}
+    calls: dict[str, tuple[Any, Tree]] = {}
+    self._dry_run = calls
     try:
       jax.eval_shape(lambda *args: self._update(*args), state, superbatch)
     finally:

@@ -52,7 +52,7 @@ def spread(strategy: accumulation.Strategy) -> accumulation.Strategy:
     local = strategy(local_loss, tx, k, jit=local_jit, axis_name=_AXIS)
 
     def update(state: accumulation.State, superbatch: Tree) -> Tree:
-      # State such as BatchNorm's must see whole micro-batches, as on one device.
+      # State such as BatchNorm's must see whole micro-batches.
       stateful = jax.tree.leaves(state.model_state)
       return (automatic if stateful else local)(state, superbatch)
 
@@ -91,7 +91,7 @@ def replicate_shapes(tree: Tree) -> Tree:
 
 
 def connect(address: str | None, count: int | None, index: int | None) -> None:
-  """Joins the other hosts if the flags ask for it. Never looks for a cluster."""
+  """Joins the other hosts if the flags ask. Never looks for a cluster."""
   if address is None and count is None and index is None:
     return
   host, _, port = (address or '').rpartition(':')

@@ -71,7 +71,7 @@ def update(rows: Rows, strategy: str) -> Figure:
   value.set_ylabel(f'{trace.WATCHED} afterwards')
   for axes in norms, grads, value:
     axes.set_xlabel('micro-step')
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(integer=True, min_n_ticks=1))
+    axes.locator_params('x', integer=True, min_n_ticks=1)
   figure.legend(*norms.get_legend_handles_labels(), loc='outside lower center',
                 ncols=2, frameon=False)
   figure.suptitle(f'Update {rows[0]["update"]} under {strategy}')

@@ -72,7 +72,7 @@ class Reporter:
         platform.ArtifactType.DIRECTORY, str(run.path), 'workdir')
     self._memory.start(state)
     if self._n or not self._config.trace_every or not self._config.max_updates:
-      self._show_memory()  # Else it follows the first table, which comes sooner.
+      self._show_memory()  # Else the first table need not wait for it.
 
   def before_update(self) -> None:
     self._clock = self._clock or time.perf_counter()

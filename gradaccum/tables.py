@@ -95,7 +95,8 @@ def micro_steps(rows: Sequence[trace.Row], config: ConfigDict) -> str:
         mib(temporary), mib(row['sampled_bytes']), *map(row.get, counters)])
 
   rule = f'The update used learning rate {last["learning_rate"]:.4g}'
-  if config.optimizer == 'sgd' and not (config.clip_norm or config.weight_decay):
+  extras = config.clip_norm or config.weight_decay
+  if config.optimizer == 'sgd' and not extras:
     if last['update'] == 1 or not config.momentum:
       rule = f'The weight moves by -{last["learning_rate"]:.4g} x its mean'
     else:
@@ -164,11 +165,11 @@ def sweeps(rows: Sequence[Mapping[str, Any]]) -> str:
         'temp', 'peak', 'examples/s', 'weight diff']]
     for row in rows:
       if row['sweep'] == sweep:
-        diff = row['max_param_diff']
+        diff, rate = row['max_param_diff'], row['examples_per_second']
         cells.append([
             row['accumulation'], row['batch_size'], row['accum_steps'],
             *(mib(row[part], '') for part in [*columns, 'peak']),
-            f'{row["examples_per_second"]:,.0f}' if row['fits'] else "won't fit",
+            f'{rate:,.0f}' if row['fits'] else "won't fit",
             'unavailable' if diff is None else f'{diff:.1e}'])
     text += ['', f'{title} (memory in MiB, compiled)', grid(cells)]
   text += ['', prose(

@@ -75,6 +75,10 @@ def valid_ks(batch_size: int) -> list[int]:
   return sorted({*small, *(rows // k for k in small)})
 
 
+def nearest_k(batch_size: int, k: int) -> int:
+  return min(valid_ks(batch_size), key=lambda other: abs(other - k))
+
+
 def _value(key: str, value: Any) -> Any:
   if key in _CHOICES:
     if str(value).lower() in _CHOICES[key]:
@@ -107,8 +111,7 @@ def _check_sizes(batch_size: int, k: int, devices: int) -> None:
     return
   remedies = []
   if batch_size % devices == 0:
-    nearest = min(valid_ks(batch_size), key=lambda other: abs(other - k))
-    remedies.append(f'accum_steps={nearest}')
+    remedies.append(f'accum_steps={nearest_k(batch_size, k)}')
   below = batch_size // unit * unit
   remedies += [f'batch_size={size}' for size in (below, below + unit) if size]
   nearest_sizes = f'The nearest that work: {", or ".join(remedies)}.'

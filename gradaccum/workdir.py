@@ -45,7 +45,7 @@ class Run:
   saved: checkpoints.Arrays | None = None
 
   def restore(self, state: accumulation.State) -> accumulation.State:
-    """Returns the saved state or, if there is none, this one; on all devices."""
+    """Returns the saved state, or else this one, on all devices."""
     if self.saved:
       self.epoch_sums = checkpoints.epoch_sums(self.saved)
       state, self.saved = checkpoints.fill(state, self.saved), None

@@ -188,7 +188,8 @@ def test_13_a_nan_does_not_stay(name):
 @every
 def test_14_adam_sees_one_gradient(name):
   adam = optax.adam(0.1)
-  assert moves(name, adam, 2, [gradients([3, -1])])[0] == approx([0.1], abs=1e-5)
+  moved, _ = moves(name, adam, 2, [gradients([3, -1])])
+  assert moved == approx([0.1], abs=1e-5)
   chained = optax.chain(optax.apply_every(2), adam)
   assert plain_moves(chained, [3, -1]) == approx(0.074, abs=1e-3)
 

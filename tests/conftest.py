@@ -18,7 +18,7 @@ import helpers
 
 @pytest.fixture(scope='session', autouse=True)
 def _compile_once(tmp_path_factory):
-  """Many tests build the same programs anew; this session compiles each once."""
+  """Many tests build the same programs anew; compile each of them once."""
   folder = tmp_path_factory.getbasetemp()
   jax.config.update('jax_compilation_cache_dir', str(folder / 'compiled'))
   jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.1)

@@ -38,7 +38,8 @@ def after(name, k, state, batch, observe=None):
 
 def digits(real, rows):
   split = data.load('sample')[0]
-  return data.batches(data.Split(split.images[:real], split.labels[:real]), rows)
+  head = data.Split(split.images[:real], split.labels[:real])
+  return data.batches(head, rows)
 
 
 def test_strategies_agree_at_every_point_of_an_epoch():

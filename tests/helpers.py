@@ -58,7 +58,7 @@ def snapshot(folder):
 
 
 def gap(a, b):
-  """The largest difference between two models or trees; NaN if either has one."""
+  """The largest difference between two trees; NaN if either has one."""
   pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
   return np.max([
       np.abs(np.asarray(x, float) - np.asarray(y, float)).max()

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 import pytest
 
-import helpers
-
 from gradaccum import accumulation
 from gradaccum import data
 from gradaccum import models
 from gradaccum import parallel
 from gradaccum import validation
 from gradaccum.errors import InputError
+import helpers
 import train
 
 SGD = optax.sgd(0.05)
@@ -24,7 +23,8 @@ SGD = optax.sgd(0.05)
 
 def reductions(program):
   """Counts all-reduces of a 784-row gradient: inside a loop, and outside."""
-  bodies = dict(re.findall(r'^(?:ENTRY )?(%\S+) .*{\n((?s:.*?))^}', program, re.M))
+  bodies = dict(
+      re.findall(r'^(?:ENTRY )?(%\S+) .*{\n((?s:.*?))^}', program, re.M))
   looped = set(re.findall(r'body=(%[\w.-]+)', program))
   for _ in bodies:  # Whatever a loop's body calls is in the loop too.
     looped |= {
@@ -40,7 +40,8 @@ def reductions(program):
 def measure():
   """Runs in the subprocess. A narrow MLP keeps the compiling short."""
   split = data.load('sample')[0]
-  batch = next(data.batches(data.Split(split.images[:19], split.labels[:19]), 32))
+  batch = next(
+      data.batches(data.Split(split.images[:19], split.labels[:19]), 32))
   result = {'gaps': {}, 'programs': {}}
   for norm in 'none', 'batch':
     model = models.MLP(nnx.Rngs(0), norm, dropout_rate=0.5, width=16)
@@ -56,7 +57,8 @@ def measure():
           return program(*args)
         return call
 
-      one = strategy(train.loss_fn, SGD, 4)(jax.tree.map(jnp.copy, first), batch)
+      one = strategy(train.loss_fn, SGD, 4)(
+          jax.tree.map(jnp.copy, first), batch)
       many = parallel.spread(strategy)(train.loss_fn, SGD, 4, jit=jit)(
           parallel.replicate(jax.device_get(first)), batch)
       text = texts.get('update') or texts['micro_step']

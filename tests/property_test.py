@@ -61,4 +61,5 @@ def test_updates_equal_the_whole_batchs(k, rows, links, draw):
     state, update = accumulation.init(model, tx), strategy(loss_fn, tx, k)
     for batch in batches:
       state, _, _ = update(state, batch)
-    assert gap((state.params, state.opt_state), (params, opt_state)) < 5e-6, name
+    ours = state.params, state.opt_state
+    assert gap(ours, (params, opt_state)) < 5e-6, name

@@ -81,7 +81,8 @@ def refused(config, path, message):
     ({'num_epochs': 3}, 'num_epochs'),
     ({'dataset': 'sample'}, 'dataset')])
 def test_changes_to_the_result_are_refused(tiny, copy, changes, message):
-  refused(make_config(**{'dataset': tiny, **changes}, resume=True), copy, message)
+  config = make_config(**{'dataset': tiny, **changes}, resume=True)
+  refused(config, copy, message)
 
 
 def test_under_batchnorm_k_may_not_change(tiny, copy):

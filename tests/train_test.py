@@ -98,7 +98,8 @@ def test_memory_and_plots(run):
   sizes = json.loads((run.path / 'memory.json').read_text())
   for part in 'params', 'optimizer_state', 'accumulator':
     assert sizes[part] == approx(4 * 824_458, abs=8)
-  assert sizes['traced_peak'] >= sizes['peak'] > sizes['one_micro_batch']['peak']
+  assert sizes['traced_peak'] >= sizes['peak']
+  assert sizes['peak'] > sizes['one_micro_batch']['peak']
   for name in 'curves', 'trace', 'memory':
     assert (run.path / f'{name}.png').read_bytes().startswith(b'\x89PNG')
 

@@ -22,8 +22,8 @@ def test_wheel_and_git_installs(repository, tmp_path):
   shell(f'{sys.executable} -m build --wheel -o dist {repository}', tmp_path)
   shell(f'{sys.executable} -m venv env', tmp_path)
   for source in 'dist/*.whl', f'git+file://{repository}':
-    shell(f'env/bin/pip uninstall -qy gradaccum; env/bin/pip install -q {source}',
-          tmp_path)
+    shell('env/bin/pip uninstall -qy gradaccum', tmp_path)
+    shell(f'env/bin/pip install -q {source}', tmp_path)
     [packages] = tmp_path.glob('env/lib/*/site-packages')
     [record] = packages.glob('gradaccum-*.dist-info/RECORD')
     tops = {re.split('[/-]', line)[0] for line in record.read_text().split()}

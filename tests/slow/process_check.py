@@ -76,8 +76,8 @@ def two_hosts(config, path):
     probe.bind(('127.0.0.1', 0))
     port = probe.getsockname()[1]
   return [
-      launch(config, path / f'host{i}', '--num_processes=2', f'--process_id={i}',
-             f'--coordinator_address=127.0.0.1:{port}', JAX_PLATFORMS='cpu')
+      launch(config, path / f'host{i}', '--num_processes=2',
+             f'--process_id={i}', f'--coordinator_address=127.0.0.1:{port}')
       for i in range(2)]
 
 
@@ -100,7 +100,8 @@ def test_one_device_then_four_then_two_hosts_equal_one(tiny, tmp_path):
   assert (code, err) == (0, '') and 'on 4 x cpu' in out
 
   config.max_updates = -1
-  (out, err, code), (silent, _, other_code) = finish(two_hosts(config, tmp_path))
+  hosts = two_hosts(config, tmp_path)
+  (out, err, code), (silent, _, other_code) = finish(hosts)
   assert (code, other_code) == (0, 0), err
   assert 'on 2 x cpu' in out and 'Resuming after update 2' in out
   assert 'epoch' not in silent and not (tmp_path / 'host1').exists()
