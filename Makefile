@@ -18,8 +18,10 @@ compare: $(VENV)/.run
 	$(BIN)/python main.py --workdir=runs/quick --config=configs/quick.py \
 	  --mode=compare $(ARGS)
 
+# These tests spend their time compiling, so LLVM is told to hurry.
 test: $(VENV)/.dev
-	$(PYTEST) -n 2 --dist loadfile tests $(ARGS)
+	XLA_FLAGS=--xla_backend_optimization_level=0 \
+	  $(PYTEST) -n 2 --dist loadfile tests $(ARGS)
 
 # Notebooks, installs, kills, several hosts, resident memory.
 test-slow: $(VENV)/.dev

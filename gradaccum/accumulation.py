@@ -21,7 +21,7 @@ slower inside `scan`. Use `loop` there, or write the convolution as a matmul.
 
 from collections.abc import Callable, Iterator
 import functools
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from flax import nnx
 import jax
@@ -29,7 +29,7 @@ import jax.numpy as jnp
 import optax
 
 Tree = Any
-Optimizer = optax.GradientTransformation
+Optimizer: TypeAlias = optax.GradientTransformation
 LossFn = Callable[[Any, Tree], tuple[Any, Any, Tree]]
 
 
@@ -220,7 +220,7 @@ def _gradient(loss_fn: LossFn, state: State, batch: Tree) -> tuple[State, Sums]:
   def forward(params: Tree) -> Tree:
     model = to_model(state._replace(params=params))
     loss, count, metrics = loss_fn(model, batch)
-    _, _, model_state = nnx.split(model, nnx.Param, ...)
+    model_state = nnx.state(model, nnx.Not(nnx.Param))
     return loss, (nnx.to_pure_dict(model_state), (loss, count, metrics))
 
   grads, (model_state, sums) = jax.grad(forward, has_aux=True)(state.params)

@@ -78,7 +78,7 @@ def test_metrics_score_every_example(run, tiny):
   logits = jax.jit(lambda model: model(np.float32(test.images / 255)))(
       workdir.load_model(run.path))
   loss = optax.softmax_cross_entropy_with_integer_labels(logits, test.labels)
-  assert run.metrics[-1]['test_loss'] == approx(loss.mean(), rel=1e-5)
+  assert run.metrics[-1]['test_loss'] == approx(loss.mean().item(), rel=1e-5)
   assert run.metrics[-1]['test_accuracy'] == approx(
       np.mean(logits.argmax(1) == test.labels))
 
