@@ -7,6 +7,7 @@ from typing import Any
 
 from flax import nnx
 import jax
+import jax.numpy as jnp
 import optax
 
 from gradaccum import accumulation
@@ -30,6 +31,20 @@ class Rematerialised(models.CNN):
     for conv in self.conv1, self.conv2:
       x = jax.checkpoint(lambda f, x: self.pool(nnx.relu(f(x))))(conv, x)
     return self.dense2(nnx.relu(self.dense1(x.reshape(len(x), -1))))
+
+
+class Deep(nnx.Module):
+  """Sixteen residual blocks over an image's rows, scanned as in an LLM."""
+
+  def __init__(self, remat: bool) -> None:
+    self.remat, self.kernels = remat, nnx.Param(jnp.zeros((16, 2, 28, 112)))
+
+  def __call__(self, x: jax.Array, *_: Any) -> jax.Array:
+    def block(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, None]:
+      return x + nnx.gelu(x @ kernel[0]) @ kernel[1].T, None
+
+    body = jax.checkpoint(block) if self.remat else block
+    return jax.lax.scan(body, x[..., 0], self.kernels[...])[0].mean(1)[:, :10]
 
 
 def ours(model: Any, tx: Any, rows: int, k: int, name: str = 'scan') -> Any:
@@ -102,6 +117,8 @@ def main() -> None:
       'k = 8 to 16 (MLP)': (scan, ours(MLP, ADAM, 256, 16)),
       'multisteps to scan (MLP)': (ours(MLP, ADAM, 256, 8, 'multisteps'), scan),
       'rematerialise (CNN)': (cnn, ours(remat, SGD, 1024, 8)),
+      'rematerialise (16 scanned blocks)': (
+          ours(Deep(False), SGD, 1024, 8), ours(Deep(True), SGD, 1024, 8)),
       'Adam to momentum (MLP)': (scan, ours(MLP, SGD, 256, 8)),
       'Adam to Adafactor (MLP)': (scan, ours(MLP, optax.adafactor(1), 256, 8))}
   print('\n' + tables.grid([

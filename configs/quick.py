@@ -8,6 +8,7 @@ from configs import default
 def get_config() -> ml_collections.ConfigDict:
   config = default.get_config()
   config.dataset = 'sample'
-  config.num_epochs = 4
+  config.num_epochs = 5
+  config.learning_rate = 0.1  # The warm-up is short; more would be unstable.
   config.trace_every = 10
   return config
