@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 import json
+import os
 import pathlib
+import sys
 from typing import Any
 
 from tqdm import tqdm
@@ -16,8 +18,11 @@ _COUNTERS = ('updates', 'update', 'examples_seen')
 def say(text: str) -> None:
   """Prints, above the progress bar if there is one."""
   if parallel.is_first_host():
-    with tqdm.external_write_mode():
-      print(text, flush=True)
+    try:
+      with tqdm.external_write_mode():
+        print(text, flush=True)
+    except BrokenPipeError:  # Ctrl-C ends `| tee` first. We have yet to save.
+      os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def write_text(path: pathlib.Path, text: str) -> None:

@@ -131,9 +131,13 @@ def footprints(
   if ours.accumulator and ours.peak and whole.peak and one.peak:
     saved = whole.peak - ours.peak
     verb = 'saves' if saved >= 0 else 'loses'
+    cost = (
+        f'{mib(ours.peak - one.peak)} over one micro-batch'
+        if ours.peak > one.peak else
+        'nothing over one micro-batch, which happens to need more temporaries')
     notes.append(
         f'Accumulating {verb} {mib(abs(saved))} against the whole batch, and '
-        f'costs {mib(ours.peak - one.peak)} over one micro-batch.')
+        f'costs {cost}.')
   if traced:
     notes.append(f'A traced update peaks at {mib(traced.peak)}.')
   return '\n'.join([grid(rows), *map(prose, notes)])

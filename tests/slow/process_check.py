@@ -71,6 +71,17 @@ def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tiny, tmp_path):
       tmp_path / 'unbroken')['trace/loss']
 
 
+def test_ctrl_c_saves_although_it_ends_the_pipes_reader(tiny, tmp_path):
+  with launch(make_config(tiny, num_epochs=1000), tmp_path) as process:
+    wait_for(process, lambda: saved(tmp_path))
+    process.stdout.close()
+    process.send_signal(signal.SIGINT)
+    assert process.stderr.read() == ''
+  assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT)
+  last = helpers.lines(tmp_path / 'trace.jsonl')[-1]
+  assert saved(tmp_path) >= last['update']
+
+
 def two_hosts(config, path):
   with socket.socket() as probe:
     probe.bind(('127.0.0.1', 0))

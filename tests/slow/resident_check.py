@@ -26,14 +26,12 @@ def resident(field):
 def measure(name):
   """Runs in the subprocess: three updates of a 109-million-weight MLP."""
   tx, batch = optax.adam(1e-3), data.blank_batch(128)
-
-  def create():
-    return models.MLP(nnx.Rngs(0), width=10_000)
-
-  size = memory.estimate(
-      nnx.eval_shape(create), train.loss_fn, tx, batch, 4, name)
+  model = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0), width=10_000))
+  size = memory.estimate(model, train.loss_fn, tx, batch, 4, name)
   before = resident('VmRSS')
-  state = jax.jit(lambda: accumulation.init(create(), tx))()
+  # Constant weights: drawing random ones takes more memory than an update.
+  state = jax.jit(lambda: accumulation.init(
+      optax.tree.full_like(model, 1e-4), tx))()
   update = accumulation.STRATEGIES[name](train.loss_fn, tx, 4)
   for _ in range(3):
     state, _, _ = update(state, batch)
