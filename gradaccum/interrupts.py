@@ -28,7 +28,8 @@ def deferred() -> Iterator[Callable[[], bool]]:
 
   if threading.current_thread() is threading.main_thread():
     for number in signal.SIGINT, signal.SIGTERM:
-      handlers[number] = signal.signal(number, hold)
+      if signal.getsignal(number) != signal.SIG_IGN:  # As in a background job.
+        handlers[number] = signal.signal(number, hold)
   try:
     yield lambda: parallel.any_host(bool(caught))
   finally:

@@ -139,7 +139,7 @@ def test_superbatch_that_cannot_be_split_is_refused_unharmed(name, k, batch):
 def test_loop_takes_micro_batches_of_any_shapes_as_the_docs_say(monkeypatch):
   ragged = [gradients([8]), gradients([0, 0, 0])]
   monkeypatch.setattr(accumulation, '_split', lambda batches, _: iter(batches))
-  assert moves('loop', optax.sgd(1.0), 2, [ragged])[0] == [2]
+  assert moves('loop', SGD, 2, [ragged])[0] == [2]
 
 
 def test_the_file_works_alone_as_the_docs_show(tmp_path):

@@ -2,6 +2,7 @@
 
 import os
 import pathlib
+import signal
 import sys
 
 sys.path.insert(0, str(pathlib.Path(__file__).parents[1]))
@@ -23,6 +24,14 @@ def _compile_once(tmp_path_factory):
   jax.config.update('jax_compilation_cache_dir', str(folder / 'compiled'))
   jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.1)
   jax.config.update('jax_default_matmul_precision', 'highest')  # For GPUs.
+
+
+@pytest.fixture(autouse=True)
+def _heed_ctrl_c():
+  """A test run in the background would ignore it, and so would its children."""
+  before = signal.signal(signal.SIGINT, signal.default_int_handler)
+  yield
+  signal.signal(signal.SIGINT, before)
 
 
 @pytest.fixture(scope='session')

@@ -11,6 +11,7 @@ import pytest
 
 from gradaccum import accumulation
 from gradaccum import checkpoints
+from gradaccum import interrupts
 from gradaccum import report
 from gradaccum import workdir
 from gradaccum.errors import DivergedError
@@ -59,6 +60,13 @@ def test_resuming_equals_an_unbroken_run(tiny, copy, unbroken, monkeypatch):
   if list(copy.glob('events.*')):  # Only with tensorboardX.
     for tag in 'test_loss', 'trace/loss':
       assert helpers.events(copy)[tag] == helpers.events(unbroken[0])[tag]
+
+
+def test_an_ignored_signal_stops_nothing():
+  signal.signal(signal.SIGINT, signal.SIG_IGN)
+  with interrupts.deferred() as interrupted:
+    signal.raise_signal(signal.SIGINT)
+    assert not interrupted()
 
 
 def test_resuming_under_another_strategy_k_and_path(tiny, copy, unbroken):
