@@ -13,7 +13,7 @@ makes the update the same for every k: sum the loss, sum the count, divide once.
 (examples or tokens; padding counts 0) and a pytree of summed metrics. A
 superbatch is a pytree of `[rows, ...]` arrays; pad a short one. To watch, pass
 `observe(state, micro, total)`: `seen` stacks what it returns, a row for each
-micro-step. `jit` lets a caller inspect or shard the compiled programs.
+micro-step. `jit` and `axis_name` let a caller inspect or shard the programs.
 
 Beware: on the CPU, XLA runs a stock convolution such as `nnx.Conv` many times
 slower inside `scan`. Use `loop` there, or write the convolution as a matmul.
@@ -114,7 +114,7 @@ def exact_multisteps(
 
     return optax.MultiSteps(
         optax.GradientTransformation(tx.init, update),
-        lambda _: k + (count == 0),  # With no examples, the k-th is not enough.
+        lambda _: k + (count == 0),  # k; with no examples, never apply.
         use_grad_mean=False,  # 2. Accumulate sums, not a mean of means.
         accumulator_dtype=float)
 
@@ -267,7 +267,7 @@ def _split(superbatch: Tree, k: int) -> Iterator[Tree]:
   if len(sizes) > 1 or not 0 < k <= size or size % k:
     raise ValueError(
         f'Cannot split arrays of {sorted(sizes)} rows into {k} micro-batches. '
-        'Pad them all to one multiple of k.')
+        'Each needs a row per example, padded to one multiple of k.')
   for i in range(0, size, size // k):
     yield jax.tree.map(lambda x, i=i: x[i:i + size // k], superbatch)
 

@@ -13,6 +13,7 @@ from absl import flags
 from absl import logging
 
 from gradaccum import errors
+from gradaccum import memory
 from gradaccum import validation
 
 
@@ -33,6 +34,12 @@ def plain_errors() -> Iterator[None]:
     yield
   except (errors.InputError, errors.DivergedError, flags.Error) as error:
     sys.exit(f'Error: {error}')
+  except (RuntimeError, ValueError) as error:  # JAX raises either.
+    if not memory.is_out_of_memory(error):
+      raise
+    sys.exit(
+        'Error: out of memory. Use accumulation=scan with a larger '
+        'accum_steps, or let memory_limit_mb choose one; see docs/memory.md.')
   except KeyboardInterrupt:
     sys.exit(128 + signal.SIGINT)
 
@@ -68,4 +75,7 @@ def _find_config(name: str, configs: pathlib.Path) -> str:
     raise errors.InputError(
         f'--config={name} is neither a file nor one of {", ".join(bundled)}.'
         + errors.suggest(path.stem, bundled))
+  if b'get_config' not in path.read_bytes():
+    raise errors.InputError(
+        f'{path} defines no get_config(). Start from configs/quick.py.')
   return str(path)

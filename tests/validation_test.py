@@ -1,9 +1,11 @@
 """Bad configs and flags get a cause and a remedy, and nothing is written."""
 
+import jax
 import numpy as np
 import pytest
 
 from configs import default
+from gradaccum import cli
 from gradaccum import validation
 from gradaccum.errors import InputError
 import helpers
@@ -63,6 +65,7 @@ def test_every_key_is_checked():
     ('--config.batch_size=many', 'batch_size'),
     ('--config.accum_steps=10', 'batch_size=1280'),
     ('--config=quik', 'Did you mean quick'),
+    ('--config=main.py', 'defines no get_config'),
     ('--process_id=1', '--coordinator_address'),
     ('accum_steps=2', '--config.KEY=VALUE')])
 def test_bad_flags(tmp_path, flag, message):
@@ -73,3 +76,10 @@ def test_bad_flags(tmp_path, flag, message):
   assert message in result.stderr
   assert len(result.stderr.splitlines()) <= 2
   assert not list(tmp_path.iterdir())
+
+
+def test_running_out_of_memory_names_the_remedy():
+  with pytest.raises(SystemExit, match='accum_steps'), cli.plain_errors():
+    raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory.')
+  with pytest.raises(RuntimeError, match='a bug'), cli.plain_errors():
+    raise RuntimeError('a bug')
