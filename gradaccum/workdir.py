@@ -52,8 +52,8 @@ class Run:
     return parallel.replicate(state)
 
   def save(self, state: accumulation.State) -> None:
-    folder = self.path / 'checkpoints'
-    if parallel.is_first_host() and checkpoints.latest(folder) != state.updates:
+    folder, updates = self.path / 'checkpoints', int(state.updates)
+    if parallel.is_first_host() and checkpoints.latest(folder) != updates:
       checkpoints.save(folder, state, self.epoch_sums)
 
 

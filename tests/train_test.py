@@ -134,6 +134,7 @@ def test_nothing_compiles_after_the_first_epoch(tiny, tmp_path, monkeypatch):
     return scores
 
   monkeypatch.setattr(train, 'evaluate', counting_evaluate)
+  jax.clear_caches()  # Earlier tests' programs would hide a late one.
   jax.monitoring.register_event_duration_secs_listener(note)
   train.train_and_evaluate(make_config(tiny, num_epochs=3), tmp_path)
   assert at_each_test[2] == at_each_test[0] > 0
