@@ -40,7 +40,8 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
         dataset_name=name, force_checksums_validation=True)
     show_bars = missing and sys.stderr.isatty()
     with contextlib.redirect_stderr(sys.stderr if show_bars else io.StringIO()):
-      paths = manager.download(urls)
+      # One by one, so that a failure leaves no download running.
+      paths = {file: manager.download(url) for file, url in urls.items()}
   except Exception as error:  # TFDS exports no class for a wrong checksum.
     cause = str(error).partition('\n')[0].rstrip('.:')
     raise InputError(

@@ -26,7 +26,8 @@ class Norm(nnx.Module):
     if kind == 'group':
       self.group = nnx.GroupNorm(features, num_groups=8, rngs=rngs)
     elif kind == 'batch':
-      self.batch = nnx.BatchNorm(features, momentum=0.9, rngs=rngs)
+      self.batch = nnx.BatchNorm(  # The fast variance loses a digit.
+          features, momentum=0.9, use_fast_variance=False, rngs=rngs)
 
   def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
     if self.kind == 'group':

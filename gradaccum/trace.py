@@ -119,7 +119,8 @@ class NoiseScale:
 
 
 def _dot_by_layer(a: Tree, b: Tree) -> dict[str, Any]:
-  dots = jax.tree.map(lambda x, y: jnp.vdot(x, y, precision='highest'), a, b)
+  # Not `vdot`, whose float32 sum can be off in the fourth digit.
+  dots = jax.tree.map(lambda x, y: jnp.sum(x * y), a, b)
   return {layer: sum(jax.tree.leaves(dots[layer])) for layer in dots}
 
 
