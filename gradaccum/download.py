@@ -24,7 +24,6 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
   downloads = pathlib.Path(root).expanduser() / 'downloads'
   manual = downloads / 'manual' / name  # The data sets share file names.
   infos = tfds.builder_cls(name).url_infos
-  urls = {info.filename: url for url, info in infos.items()}
   try:
     # TFDS's names for cached files are its own affair, so go by their sizes.
     cached = {path.stat().st_size for path in downloads.glob(f'{name}/*')}
@@ -41,14 +40,15 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
     show_bars = missing and sys.stderr.isatty()
     with contextlib.redirect_stderr(sys.stderr if show_bars else io.StringIO()):
       # One by one, so that a failure leaves no download running.
-      paths = {file: manager.download(url) for file, url in urls.items()}
+      return {
+          info.filename: pathlib.Path(manager.download(url))
+          for url, info in infos.items()}
   except Exception as error:  # TFDS exports no class for a wrong checksum.
     cause = str(error).partition('\n')[0].rstrip('.:')
     raise InputError(
         f'Cannot get {name}: {cause}.\nPut intact copies of its four .gz files '
         f'in {manual}, or use --config.dataset=sample, which needs no network.'
     ) from error
-  return {file: pathlib.Path(path) for file, path in paths.items()}
 
 
 def _check_reachable(url: str) -> None:
