@@ -34,7 +34,7 @@ def loss_fn(
   Sums, not means: sums of micro-batches add up to the superbatch's, however
   unevenly it is split. The strategy divides by the count, once per update.
   """
-  mask, labels = batch['mask'], batch['label']  # [rows]; no padding counts.
+  mask, labels = batch['mask'], batch['label']  # [rows]; padding is masked.
   logits = model(batch['image'] / 255, mask, batch['key'])  # [rows, 10]
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
   accuracy = metrics.Accuracy.from_model_output(
@@ -93,7 +93,8 @@ def train_and_evaluate(
     last = min(last, config.max_updates)
   tx, schedule = create_optimizer(config, per_epoch)
 
-  # The switch. `Metered` is `strategy(loss_fn, tx, k)` with a memory gauge.
+  # The switch. On one device this comes to `scan(loss_fn, tx, k)`, or another
+  # strategy. `Metered` adds a memory gauge; `traced` also records micro-steps.
   strategy = parallel.spread(accumulation.STRATEGIES[config.accumulation])
   k = config.accum_steps = budget.choose_k(config, strategy, loss_fn, tx)
   plain = memory.Metered(strategy, loss_fn, tx, k)
@@ -107,7 +108,7 @@ def train_and_evaluate(
     state = run.restore(models.init_state(config, tx))
     n = int(state.updates)
     reporter.start(state)
-    while True:
+    while True:  # An epoch at a time; n counts updates.
       for superbatch in data.rest_of_epoch(train_set, config, n):
         if n >= last or interrupted():
           break

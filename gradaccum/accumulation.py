@@ -11,9 +11,13 @@ makes the update the same for every k: sum the loss, sum the count, divide once.
 
 `loss_fn(model, batch)` returns the *summed* loss, the count that it sums over
 (examples or tokens; padding counts 0) and a pytree of summed metrics. A
-superbatch is a pytree of `[rows, ...]` arrays; pad a short one. To watch, pass
-`observe(state, micro, total)`: `seen` stacks what it returns, a row for each
-micro-step. `jit` and `axis_name` let a caller inspect or shard the programs.
+superbatch is a pytree of `[rows, ...]` arrays; pad a short one. `totals` holds
+those three, summed over the superbatch.
+
+Read `scan` first, then `_gradient` and `_apply`: they are the whole method. The
+rest is other ways to drive it, and options. `observe(state, micro, total)`
+watches: `seen` stacks what it returns, a row for each micro-step, or is None.
+`jit` and `axis_name` let a caller inspect or shard the compiled programs.
 
 Beware: on the CPU, XLA runs a stock convolution such as `nnx.Conv` many times
 slower inside `scan`. Use `loop` there, or write the convolution as a matmul.
