@@ -71,6 +71,17 @@ def code_blocks(page, language):
   return re.findall(f'```{language}\n(.*?)```', (ROOT / page).read_text(), re.S)
 
 
+def run_snippets(page, capsys):
+  """Runs a page's Python, checking `print(...)  # output`; returns its names."""
+  scope = {}
+  for block in code_blocks(page, 'python'):
+    exec(block, scope)
+    printed = capsys.readouterr().out.splitlines()
+    if promised := re.findall(r'print\(.*\)  # (.*)', block):
+      assert printed == promised
+  return scope
+
+
 class Weight(nnx.Module):
   """Under `linear_loss`, each example's gradient is its `g`."""
 

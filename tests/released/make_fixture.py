@@ -1,0 +1,99 @@
+"""Packs what a released commit offered and wrote into COMMIT.zip, beside this.
+
+  python tests/released/make_fixture.py COMMIT
+
+The archive holds the commit's main.py, train.py, configs and docs; api.json;
+and stopped workdirs, each with the weights that the commit resumed it to.
+"""
+
+import importlib
+import json
+import os
+import pathlib
+import shutil
+import subprocess
+import sys
+import tempfile
+
+import jax.numpy as jnp
+import numpy as np
+import surface
+
+RUNS = {
+    'plain': {},
+    'lr[0.1]': {  # The release could save here, but not load.
+        'accumulation': 'multisteps', 'norm': 'batch', 'dropout_rate': 0.2,
+        'weight_decay': 0.01, 'clip_norm': 1.0}}
+
+
+def write_api(out):
+  files = [*pathlib.Path().glob('*.py'), *pathlib.Path().glob('[gc]*/*.py')]
+  api = {}
+  for path in sorted(files):
+    if path.stem != '__init__':
+      module = importlib.import_module('.'.join(path.with_suffix('').parts))
+      api[module.__name__] = dict(
+          entry for name in surface.defined_names(module)
+          for entry in surface.describe(name, getattr(module, name)))
+  (out / 'api.json').write_text(json.dumps(api))
+
+
+def write_runs(out):
+  from configs import default
+  from gradaccum import data
+  from gradaccum import models
+  import train
+
+  def mostly_zeros(config, create=models.create):
+    """Units whose weights are 0 stay 0, so the checkpoints pack small."""
+    model = create(config)
+    for layer in model.conv1, model.conv2, model.dense1:
+      inputs, outputs = np.indices(layer.kernel.shape)[-2:]
+      kept = (inputs % 64 < 4) & (outputs < 6)
+      layer.kernel[...] = jnp.where(kept, 3 * layer.kernel[...], 0)
+    return model
+
+  models.create = mostly_zeros
+  os.chdir(out)
+  with np.load(data.SAMPLE) as sample:
+    np.savez('digits.npz', **{name: x[:40] for name, x in sample.items()})
+  for name, overrides in RUNS.items():
+    config = default.get_config()
+    config.update(
+        dataset='digits.npz', batch_size=16, num_epochs=2, learning_rate=0.05,
+        trace_every=2, **overrides)
+    with tempfile.TemporaryDirectory() as unbroken:
+      train.train_and_evaluate(config, unbroken)
+      arrays = importlib.import_module('gradaccum.checkpoints').load(
+          pathlib.Path(unbroken, 'checkpoints'))
+      np.savez(f'{name}.npz', **arrays)
+      shutil.copy(f'{unbroken}/metrics.jsonl', f'{name}.jsonl')
+    config.max_updates = 2
+    train.train_and_evaluate(config, name)
+  # Pictures are large; the others name the machine or its folders.
+  for pattern in '*.png', 'events.*', 'commit_success.txt':
+    for path in list(out.rglob(pattern)):
+      path.write_text('') if path.suffix == '.txt' else path.unlink()
+
+
+def main(commit):
+  here = pathlib.Path(__file__).parent.resolve()
+  with tempfile.TemporaryDirectory() as folder:
+    source, out = pathlib.Path(folder, 'source'), pathlib.Path(folder, 'out')
+    subprocess.run(
+        ['git', 'archive', '-o', f'{folder}/source.tar', commit], check=True)
+    shutil.unpack_archive(f'{folder}/source.tar', source)
+    for name in 'configs', 'docs':
+      shutil.copytree(
+          source / name, out / name, ignore=shutil.ignore_patterns('*.png'))
+    for name in 'main.py', 'train.py':
+      shutil.copy(source / name, out)
+    os.chdir(source)
+    sys.path.insert(0, str(source))
+    write_api(out)
+    write_runs(out)
+    shutil.make_archive(here / commit, 'zip', out)
+
+
+if __name__ == '__main__':
+  main(sys.argv[1])

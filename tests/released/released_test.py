@@ -1,0 +1,100 @@
+"""What was released keeps working. make_fixture.py packs the reference."""
+
+import functools
+import importlib
+import json
+import pathlib
+import shutil
+
+from ml_collections import ConfigDict
+import numpy as np
+import pytest
+import surface
+
+from gradaccum import checkpoints
+from gradaccum import workdir
+import helpers
+import train
+
+ARCHIVE = pathlib.Path(__file__).with_name('43d93a8.zip')
+pytestmark = pytest.mark.skipif(
+    not ARCHIVE.exists(), reason='the released files were not copied')
+
+
+@pytest.fixture
+def release(tmp_path, monkeypatch):
+  shutil.unpack_archive(ARCHIVE, tmp_path)
+  monkeypatch.chdir(tmp_path)
+  return tmp_path
+
+
+def still_takes(old, new):
+  """Whether every call that fitted the old arguments fits the new ones."""
+  added = [a for a in new[len(old):] if not a[1].startswith('VAR')]
+  kept = [
+      a == b or (a[:2] == b[:2] and a[2] == 'required')
+      for a, b in zip(old, new, strict=False)]
+  return sum(kept) == len(old) and all(a[2] != 'required' for a in added)
+
+
+def test_every_name_imports_and_takes_its_arguments(release):
+  api = json.loads((release / 'api.json').read_text())
+  assert sum(map(len, api.values())) == 172
+  for module, names in api.items():
+    for name, old in names.items():
+      value = functools.reduce(
+          getattr, name.split('.'), importlib.import_module(module))
+      assert old is None or still_takes(old, surface.arguments(value)), name
+
+
+@pytest.mark.parametrize('changed', [
+    lambda a: 0, lambda b, a=1: 0, lambda a, b: 0, lambda a, b=2: 0,
+    lambda a, *, b=1: 0, lambda a, b=1, *, c: 0])
+def test_control_changed_arguments_are_noticed(changed):
+  old = surface.arguments(lambda a, b=1: 0)
+  assert not still_takes(old, surface.arguments(changed))
+
+
+def assert_ends_as_the_release_did(release, name):
+  arrays = checkpoints.load(release / name / 'checkpoints')
+  with np.load(release / f'{name}.npz') as expected:
+    assert set(arrays) == set(expected)
+    for key in expected:
+      np.testing.assert_allclose(arrays[key], expected[key], 1e-5, 1e-6, key)
+  for ours, theirs in zip(
+      helpers.lines(release / name / 'metrics.jsonl'),
+      helpers.lines(release / f'{name}.jsonl'), strict=True):
+    theirs['examples_per_second'] = ours['examples_per_second']
+    assert ours == pytest.approx(theirs, rel=1e-5)
+
+
+def stored_config(path):
+  stored = json.loads((path / 'config.json').read_text())
+  return ConfigDict(stored | {'resume': True, 'max_updates': -1})
+
+
+@pytest.mark.parametrize('name', ['plain', 'lr[0.1]'])
+def test_its_workdirs_load_and_resume_to_the_same_weights(release, name):
+  assert workdir.load_model(name).dense2.bias[...].any()
+  train.train_and_evaluate(stored_config(release / name), name)
+  assert_ends_as_the_release_did(release, name)
+
+
+def test_its_main_train_and_configs_run_over_todays_package(release):
+  (release / 'gradaccum').symlink_to(helpers.ROOT / 'gradaccum')
+  run = functools.partial(
+      helpers.python, 'main.py', '--config=quick', cwd=release, PYTHONPATH='')
+  flags = helpers.flags(stored_config(release / 'plain'))
+  assert 'Test accuracy' in run('--workdir=plain', *flags).stdout
+  assert_ends_as_the_release_did(release, 'plain')
+  assert 'update 1:' in run('--workdir=anew', *flags).stdout
+  assert (release / 'anew' / 'trace.png').exists()
+
+
+@pytest.mark.parametrize(
+    'page', ['optax', 'memory', 'how-it-works', 'reference'])
+def test_its_doc_snippets_run(release, page, capsys, monkeypatch):
+  shutil.copytree('plain', 'runs/quick')
+  shutil.copy(helpers.ROOT / 'gradaccum' / 'accumulation.py', release)
+  monkeypatch.syspath_prepend(release)
+  assert helpers.run_snippets(release / 'docs' / f'{page}.md', capsys)
