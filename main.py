@@ -9,9 +9,10 @@ from absl import app
 from absl import flags
 from ml_collections import config_flags
 
-from gradaccum import cli
-from gradaccum import compare
+from configs import default
 from gradaccum import parallel
+from gradaccum.run import cli
+from gradaccum.run import compare
 import train
 
 CONFIGS = pathlib.Path(__file__).parent / 'configs'
@@ -34,7 +35,8 @@ def main(_: list[str]) -> None:
         FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id)
     if FLAGS.mode == 'compare':
       compare.run(
-          FLAGS.config, FLAGS.workdir, train.loss_fn, train.create_optimizer)
+          FLAGS.config, FLAGS.workdir, train.loss_fn, train.create_optimizer,
+          train.create_model, default.get_config())
     else:
       train.train_and_evaluate(FLAGS.config, FLAGS.workdir)
 

@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import optax
 
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import memory
-from gradaccum import models
-from gradaccum import tables
+from gradaccum.measure import memory
+from gradaccum.mnist import data
+from gradaccum.mnist import models
+from gradaccum.run import tables
 import train
 
 ROWS = 32

@@ -15,10 +15,10 @@ import jax
 
 from configs import quick
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import logs
-from gradaccum import memory
-from gradaccum import models
+from gradaccum.measure import memory
+from gradaccum.mnist import data
+from gradaccum.mnist import models
+from gradaccum.run import logs
 import train
 
 

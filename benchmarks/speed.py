@@ -25,10 +25,10 @@ import optax
 
 from configs import default
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import logs
-from gradaccum import models
-from gradaccum import tables
+from gradaccum.mnist import data
+from gradaccum.mnist import models
+from gradaccum.run import logs
+from gradaccum.run import tables
 import train
 
 BATCH, K = 128, 4

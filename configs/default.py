@@ -14,7 +14,7 @@ def get_config() -> ml_collections.ConfigDict:
   config.dataset = 'mnist'  # Or sample, fashion_mnist, kmnist, or a path.
   config.model = 'cnn'  # Or mlp, whose parameters outweigh its activations.
   config.norm = 'none'  # Or group, or batch (whose result depends on k).
-  config.dropout_rate = 0.0
+  config.dropout_rate = 0.0  # Before the last layer; 0 is off.
 
   config.optimizer = 'sgd'  # Or adamw; give it a learning rate near 0.001.
   config.learning_rate = 0.2  # The schedule's peak.
@@ -23,9 +23,9 @@ def get_config() -> ml_collections.ConfigDict:
   config.weight_decay = 0.0  # Once per update; 0 is off.
   config.clip_norm = 0.0  # Of the whole update's gradient; 0 is off.
 
-  config.num_epochs = 10
+  config.num_epochs = 10  # Passes over the training set.
   config.max_updates = -1  # Stop early, on the same schedule; -1 is off.
-  config.seed = 0
+  config.seed = 0  # For the weights, the shuffle and dropout.
   config.trace_every = 40  # Trace updates 1, 41, 81, ...; 0 is off.
   config.resume = False  # Continue the run in the workdir, if there is one.
 

@@ -1,1 +1,27 @@
-"""Gradient accumulation in Flax. Start with `gradaccum.accumulation`."""
+"""Gradient accumulation in Flax: `value_and_grad`, `watch` and `check`."""
+
+import importlib
+from typing import Any, TYPE_CHECKING
+
+from gradaccum import _moved
+
+if TYPE_CHECKING:
+  from gradaccum.gradient import value_and_grad
+  from gradaccum.measure._check import check
+  from gradaccum.measure._watch import watch
+
+__all__ = ['check', 'value_and_grad', 'watch']
+_HOMES = {
+    'value_and_grad': 'gradient', 'watch': 'measure._watch',
+    'check': 'measure._check'}
+
+_moved.install()
+
+
+def __getattr__(name: str) -> Any:
+  """Imports on first use, as JAX and Flax take seconds to load."""
+  if name in _HOMES:
+    return getattr(importlib.import_module(f'{__name__}.{_HOMES[name]}'), name)
+  if name in _moved.HOMES:
+    return importlib.import_module(f'{__name__}.{name}')
+  raise AttributeError(f'module {__name__!r} has no attribute {name!r}')

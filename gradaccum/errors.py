@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 import difflib
+from typing import Any
 
 
 class InputError(ValueError):
@@ -15,6 +16,15 @@ class DivergedError(FloatingPointError):
     super().__init__(
         f'Training diverged: {what} not finite at update {update}. Try a lower '
         'learning rate (--config.learning_rate).')
+
+
+def choose(config: Any, key: str, **options: Any) -> Any:
+  """Returns the option that `config[key]` names, or says what it may name."""
+  if config[key] not in options:
+    raise InputError(
+        f'{key}={config[key]!r} is not valid. It must be one of '
+        f'{", ".join(options)}.{suggest(str(config[key]), options)}')
+  return options[config[key]]
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

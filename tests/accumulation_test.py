@@ -10,8 +10,8 @@ import optax
 import pytest
 
 from gradaccum import accumulation
-from gradaccum import trace
 from gradaccum.accumulation import STRATEGIES
+from gradaccum.measure import trace
 import helpers
 from helpers import gap
 from helpers import gradients

@@ -12,11 +12,11 @@ import pytest
 from pytest import approx
 
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import memory
-from gradaccum import models
-from gradaccum import trace
 from gradaccum.accumulation import STRATEGIES
+from gradaccum.measure import memory
+from gradaccum.measure import trace
+from gradaccum.mnist import data
+from gradaccum.mnist import models
 from helpers import ALL
 from helpers import gradients
 from helpers import linear_loss

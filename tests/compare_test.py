@@ -6,8 +6,8 @@ from flax import nnx
 import jax
 import pytest
 
-from gradaccum import compare
-from gradaccum import models
+from gradaccum.mnist import models
+from gradaccum.run import compare
 import helpers
 from helpers import make_config
 import train

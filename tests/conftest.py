@@ -13,7 +13,7 @@ import jax
 import numpy as np
 import pytest
 
-from gradaccum import data
+from gradaccum.mnist import data
 import helpers
 
 

@@ -5,7 +5,7 @@ import jax
 import numpy as np
 import pytest
 
-from gradaccum import cpu_conv
+from gradaccum.mnist import cpu_conv
 
 
 def assert_same(ours, stock, *shapes):

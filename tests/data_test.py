@@ -8,9 +8,9 @@ import zipfile
 import numpy as np
 import pytest
 
-from gradaccum import data
-from gradaccum import formats
 from gradaccum.errors import InputError
+from gradaccum.mnist import data
+from gradaccum.mnist import formats
 from helpers import gap
 from helpers import idx
 from helpers import make_config

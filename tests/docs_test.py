@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from gradaccum import validation
+from gradaccum.run import validation
 import helpers
 
 

@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 import tensorflow_datasets as tfds
 
-from gradaccum import data
-from gradaccum import download
-from gradaccum import formats
 from gradaccum.errors import InputError
+from gradaccum.mnist import data
+from gradaccum.mnist import download
+from gradaccum.mnist import formats
 import helpers
 
 

@@ -10,10 +10,10 @@ import optax
 import pytest
 
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import models
-from gradaccum import trace
 from gradaccum.accumulation import STRATEGIES
+from gradaccum.measure import trace
+from gradaccum.mnist import data
+from gradaccum.mnist import models
 from helpers import gap
 from helpers import make_config
 from helpers import SPLITTING

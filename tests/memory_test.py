@@ -8,13 +8,13 @@ import numpy as np
 import optax
 import pytest
 
-from gradaccum import budget
-from gradaccum import data
-from gradaccum import memory
-from gradaccum import models
 from gradaccum import parallel
 from gradaccum.accumulation import scan
 from gradaccum.errors import InputError
+from gradaccum.measure import memory
+from gradaccum.mnist import data
+from gradaccum.mnist import models
+from gradaccum.run import budget
 from helpers import make_config
 import train
 

@@ -10,11 +10,11 @@ import optax
 import pytest
 
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import models
 from gradaccum import parallel
-from gradaccum import validation
 from gradaccum.errors import InputError
+from gradaccum.mnist import data
+from gradaccum.mnist import models
+from gradaccum.run import validation
 import helpers
 import train
 

@@ -10,12 +10,12 @@ import optax
 import pytest
 
 from gradaccum import accumulation
-from gradaccum import checkpoints
-from gradaccum import interrupts
 from gradaccum import report
-from gradaccum import workdir
 from gradaccum.errors import DivergedError
 from gradaccum.errors import InputError
+from gradaccum.run import checkpoints
+from gradaccum.run import interrupts
+from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import make_config

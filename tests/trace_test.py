@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from gradaccum import tables
-from gradaccum import trace
+from gradaccum.measure import trace
+from gradaccum.run import tables
 
 
 def rows(rng, counts):

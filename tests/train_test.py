@@ -12,10 +12,10 @@ import optax
 import pytest
 from pytest import approx
 
-from gradaccum import data
-from gradaccum import memory
-from gradaccum import workdir
 from gradaccum.errors import DivergedError
+from gradaccum.measure import memory
+from gradaccum.mnist import data
+from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import lines

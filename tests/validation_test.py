@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from configs import default
-from gradaccum import cli
-from gradaccum import validation
 from gradaccum.errors import InputError
+from gradaccum.run import cli
+from gradaccum.run import validation
 import helpers
 from helpers import make_config
 import train

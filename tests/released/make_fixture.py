@@ -17,6 +17,7 @@ import tempfile
 
 import jax.numpy as jnp
 import numpy as np
+
 import surface
 
 RUNS = {

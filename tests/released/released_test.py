@@ -9,11 +9,11 @@ import shutil
 from ml_collections import ConfigDict
 import numpy as np
 import pytest
-import surface
 
 from gradaccum import checkpoints
 from gradaccum import workdir
 import helpers
+import surface
 import train
 
 ARCHIVE = pathlib.Path(__file__).with_name('43d93a8.zip')

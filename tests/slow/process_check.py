@@ -10,8 +10,8 @@ import time
 
 import pytest
 
-from gradaccum import checkpoints
-from gradaccum import workdir
+from gradaccum.run import checkpoints
+from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import make_config

@@ -11,9 +11,9 @@ import optax
 import pytest
 
 from gradaccum import accumulation
-from gradaccum import data
-from gradaccum import memory
-from gradaccum import models
+from gradaccum.measure import memory
+from gradaccum.mnist import data
+from gradaccum.mnist import models
 import helpers
 import train
 

@@ -1,0 +1,1 @@
+"""Released names that the example no longer uses, built on today's code."""

@@ -1,0 +1,1 @@
+"""Looking inside an update, for any model: gradients, memory and pictures."""

@@ -1,0 +1,239 @@
+"""What an update needs in memory, by XLA's analysis of compiled programs."""
+
+from collections.abc import Callable
+import dataclasses
+import functools
+import math
+from typing import Any
+
+from flax import nnx
+import jax
+import numpy as np
+import optax
+
+from gradaccum import accumulation
+from gradaccum import gradient
+from gradaccum.accumulation import Tree
+from gradaccum.measure import _abstract
+from gradaccum.measure import _compile
+
+MIB = 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Footprint:
+  """Bytes on one device. None means that the back end does not say."""
+
+  params: int
+  model_state: int  # Frozen weights too.
+  optimizer_state: int
+  accumulator: int
+  batch: int
+  temporaries: int | None  # Activations, and the gradient being computed.
+  peak: int | None  # The sum of the above.
+  micro_step_peak: int | None  # Less than `peak` if applying needs more.
+
+  @property
+  def resident(self) -> int:
+    """What stays between micro-steps."""
+    return (self.params + self.model_state + self.optimizer_state
+            + self.accumulator + self.batch)
+
+
+def estimate(
+    model: Any, loss_fn: Callable, tx: optax.GradientTransformation,
+    superbatch: Tree, k: int | None = None, strategy: str = 'scan', *,
+    wrt: Any = nnx.Param,
+) -> Footprint:
+  """Returns the memory that one update needs. Compiles, but runs no model.
+
+  Args:
+    model: as for `value_and_grad`; real, or from `nnx.eval_shape`. Sharded
+      weights give the bytes on one device.
+    loss_fn: as for `value_and_grad`.
+    tx: the optimizer.
+    superbatch: arrays or `jax.ShapeDtypeStruct`s. NumPy arrays count as on the
+      host, whence `loop` and `multisteps` fetch one micro-batch at a time;
+      anything else counts as on the device.
+    k: the number of micro-batches. Without it, the superbatch is a list of
+      micro-batches of any shapes, which are read in a `loop`.
+    strategy: 'scan', 'multisteps', 'loop' or 'none'.
+    wrt: which variables are trained.
+  """
+  if strategy not in accumulation.STRATEGIES:
+    raise ValueError(
+        f'strategy={strategy!r} is not one of {list(accumulation.STRATEGIES)}.')
+  if k is None:
+    if strategy not in ('scan', 'loop'):
+      raise ValueError(f'strategy={strategy!r} needs k.')
+    strategy, superbatch = 'loop', list(gradient.stream(superbatch))
+  loss_fn, tx, state = _abstract.as_state(loss_fn, tx, model, wrt)
+  update = Metered(accumulation.STRATEGIES[strategy], loss_fn, tx, k)
+  return update.footprint(state, superbatch)
+
+
+class Metered:
+  """`strategy(loss_fn, tx, k, observe)`, able to say what memory it needs.
+
+  Attributes:
+    name: the strategy's name, as a label.
+    samples: `bytes_in_use()` after each compiled call of the latest update that
+      ran a micro-step. Only taken with `observe`, as it waits for the device.
+  """
+
+  def __init__(
+      self, strategy: accumulation.Strategy, loss_fn: accumulation.LossFn,
+      tx: optax.GradientTransformation, k: Any,
+      observe: accumulation.Observe = None,
+  ) -> None:
+    self.name = getattr(strategy, '__name__', 'strategy')
+    self.loss_fn, self.tx, self.k = loss_fn, tx, k
+    self.samples: list[int] = []
+    self._strategy, self._observe = strategy, observe
+    self._dry_run: list[tuple[Any, Tree]] | None = None
+    self._update = strategy(loss_fn, tx, k, observe, self._jit)
+
+  def __call__(
+      self, state: accumulation.State, superbatch: Tree
+  ) -> accumulation.Result:
+    self.samples = []
+    result = self._update(state, superbatch)
+    if len(self.samples) > 1:  # The first call only made the accumulator.
+      del self.samples[0]
+    return result
+
+  def footprint(self, state: accumulation.State, superbatch: Tree) -> Footprint:
+    """Compiles the update, as a first call would, and adds up its needs."""
+    return self._start_footprint(state, superbatch)()
+
+  def _start_footprint(
+      self, state: accumulation.State, superbatch: Tree, **options: Any
+  ) -> Callable[[], Footprint]:
+    """Starts compiling in the background; the result waits for it."""
+    calls = self._calls(state, superbatch)
+    batch = max(nbytes(args[1]) for _, args in calls if _reads_batch(args))
+    waiting = 0
+    if len(calls) > 1:  # Each call is handed a slice; where is the rest?
+      waiting = nbytes([
+          x for x in jax.tree.leaves(superbatch)
+          if not isinstance(x, np.ndarray)])
+    # XLA drops a loop of one turn, and its accumulator with it.
+    accumulates = len(calls) > 1 or self._micro_steps(state, superbatch) > 1
+    parts = Footprint(
+        params=nbytes(state.params), model_state=nbytes(state.model_state),
+        optimizer_state=nbytes(state.opt_state),
+        accumulator=accumulates * sum(
+            nbytes(x) * max(1, 4 // x.dtype.itemsize)
+            for x in jax.tree.leaves(state.params)),
+        batch=batch + waiting, temporaries=None, peak=None,
+        micro_step_peak=None)
+    jobs = [
+        _compile.start(program.lower(*args), **options)
+        for program, args in calls]
+
+    @functools.cache
+    def finish() -> Footprint:
+      # Each program takes all that is resident as arguments, so its own peak is
+      # the whole truth while it runs.
+      peak = micro_step_peak = parts.resident
+      for job, (_, args) in zip(jobs, calls, strict=True):
+        size = _peak(job.result, args)
+        if size is None:
+          return parts
+        peak = max(peak, size + waiting)
+        if _reads_batch(args):
+          micro_step_peak = max(micro_step_peak, size + waiting)
+      return dataclasses.replace(
+          parts, temporaries=peak - parts.resident, peak=peak,
+          micro_step_peak=micro_step_peak)
+
+    return finish
+
+  def _calls(
+      self, state: accumulation.State, superbatch: Tree
+  ) -> list[tuple[Any, Tree]]:
+    """Returns each distinct compiled call of an update, and its arguments."""
+    self._dry_run = calls = []
+    try:
+      jax.eval_shape(lambda *args: self._update(*args), state, superbatch)
+    finally:
+      self._dry_run = None
+    distinct = {(f, *jax.tree.leaves(args)): (f, args) for f, args in calls}
+    parts = state.params, state.model_state, state.opt_state
+    batch = superbatch[0] if self.k is None else superbatch
+    return [
+        (program, (
+            _abstract.sharded_like(args[0], *parts),
+            _abstract.sharded_like(
+                args[1], batch if _reads_batch(args) else state.params)))
+        for program, args in distinct.values()]
+
+  def _micro_steps(self, state: accumulation.State, superbatch: Tree) -> int:
+    """Counts them by watching, as a strategy is free to ignore k."""
+    if self.k == 1:
+      return 1
+    build = self._strategy(
+        self.loss_fn, optax.identity(), self.k, lambda *_: 0, lambda f: f)
+    state = state._replace(opt_state=optax.EmptyState())
+    return len(jax.eval_shape(build, state, superbatch)[2])
+
+  def _jit(self, function: Callable) -> Callable:
+    program = accumulation.donating_jit(function)
+
+    def call(*args: Tree) -> Tree:
+      result = program(*args)
+      if self._dry_run is not None:
+        self._dry_run.append((program, jax.tree.map(_abstract.shape, args)))
+      elif self._observe and _reads_batch(args):
+        jax.block_until_ready(result)
+        self.samples.append(bytes_in_use())
+      return result
+
+    return call
+
+
+def peak_of(program: Any, *args: Tree) -> int | None:
+  """Returns the bytes that one call of a jitted function holds at once."""
+  return _peak(program.lower(*args).compile, args)
+
+
+def nbytes(tree: Tree) -> int:
+  """Returns the bytes that the arrays take on one device."""
+  total = 0
+  for x in jax.tree.leaves(tree):
+    sharding = getattr(x, 'sharding', None)
+    shape = sharding.shard_shape(x.shape) if sharding else np.shape(x)
+    total += math.prod(shape) * getattr(x, 'dtype', np.dtype('f')).itemsize
+  return total
+
+
+def device_stat(name: str) -> int | None:
+  """Returns one of the allocator's figures. The CPU keeps none."""
+  return (jax.local_devices()[0].memory_stats() or {}).get(name)
+
+
+def bytes_in_use() -> int:
+  """Samples the device's allocator or, failing that, JAX's live arrays."""
+  return device_stat('bytes_in_use') or nbytes(jax.live_arrays())
+
+
+def is_out_of_memory(error: Exception) -> bool:
+  return 'RESOURCE_EXHAUSTED' in str(error) or 'Out of memory' in str(error)
+
+
+def _peak(compiled: Callable, args: Tree) -> int | None:
+  try:
+    sizes = compiled().memory_analysis()
+  except jax.errors.JaxRuntimeError as error:
+    if not is_out_of_memory(error):
+      raise
+    return None  # Accelerators may refuse even to compile what can't fit.
+  if sizes is None:
+    return None
+  fresh_outputs = sizes.output_size_in_bytes - sizes.alias_size_in_bytes
+  return nbytes(args) + sizes.temp_size_in_bytes + fresh_outputs
+
+
+def _reads_batch(args: Tree) -> bool:
+  """A strategy's calls take the state, then examples or the finished sums."""
+  return not isinstance(args[1], accumulation.Sums)

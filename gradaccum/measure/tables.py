@@ -1,0 +1,37 @@
+"""Figures as text, at most 100 columns wide."""
+
+from collections.abc import Sequence
+import textwrap
+
+from gradaccum.measure import memory
+
+PARTS = {
+    'params': 'weights', 'model_state': 'model state',
+    'optimizer_state': 'optimizer state', 'accumulator': 'accumulator',
+    'batch': 'batch', 'temporaries': 'temporaries'}
+
+
+def mib(size: int | None, unit: str = ' MiB') -> str:
+  if size is None:
+    return 'unavailable'
+  if 0 < size < 0.005 * memory.MIB:
+    return f'<0.01{unit}'
+  return f'{size / memory.MIB:,.2f}{unit}'
+
+
+def parts(size: memory.Footprint) -> str:
+  return ', '.join(
+      f'{label} {mib(getattr(size, name))}' for name, label in PARTS.items()
+      if getattr(size, name))
+
+
+def prose(text: str) -> str:
+  return textwrap.fill(text, 100)
+
+
+def grid(rows: Sequence[Sequence[object]]) -> str:
+  """Aligns the rows, of which the first is the header, to the right."""
+  cells = [[str(cell) for cell in row] for row in rows]
+  widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+  return '\n'.join(
+      '  '.join(map(str.rjust, row, widths)).rstrip() for row in cells)

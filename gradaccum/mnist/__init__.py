@@ -1,0 +1,1 @@
+"""This example's data and models."""

@@ -1,0 +1,100 @@
+"""Where examples come from, and how they are dealt into batches."""
+
+from collections.abc import Iterator
+import dataclasses
+import itertools
+import os
+import pathlib
+from typing import Any
+
+from ml_collections import ConfigDict
+import numpy as np
+
+from gradaccum.errors import InputError
+from gradaccum.errors import suggest
+from gradaccum.mnist import formats
+from gradaccum.mnist._plan import Plan
+
+TFDS_NAMES = ('mnist', 'fashion_mnist', 'kmnist')
+NAMES = ('sample', *TFDS_NAMES)
+SAMPLE = pathlib.Path(__file__).with_name('sample.npz')
+
+# image: uint8 [n, height, width, channels]; label: int32 [n]; mask: bool [n],
+# false for padding; key: uint32 [n, 2], each example's own dropout key.
+Batch = dict[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+  """Training or test examples. Pixels stay bytes until they reach a device."""
+
+  images: np.ndarray
+  labels: np.ndarray
+
+  def __len__(self) -> int:
+    return len(self.labels)
+
+
+def load(dataset: str) -> tuple[Split, Split]:
+  """Returns the training and test splits of one of `NAMES`, or of a path."""
+  path = pathlib.Path(os.path.expanduser(dataset))
+  if dataset == 'sample':
+    arrays = formats.read_npz(SAMPLE)
+  elif dataset in TFDS_NAMES:
+    from gradaccum.mnist import download  # TFDS is slow to import.
+
+    files = download.fetch(dataset)
+    arrays = {
+        name: formats.read_idx(files[file])
+        for name, stem in formats.NAMES.items()
+        for file in files if file.startswith(stem)}
+  elif dataset and os.path.isdir(path):
+    arrays = formats.read_idx_folder(path)
+  elif os.path.isfile(path):
+    arrays = formats.read_npz(path)
+  else:
+    raise InputError(
+        f'dataset={dataset!r} is neither a path that exists nor one of '
+        f'{", ".join(NAMES)}.{suggest(dataset, NAMES)}')
+  arrays = formats.standardise(arrays, dataset)
+  return (Split(arrays['x_train'], arrays['y_train']),
+          Split(arrays['x_test'], arrays['y_test']))
+
+
+def batches(split: Split, rows: int, seed: Any = None) -> Iterator[Batch]:
+  """Yields each example once, shuffled if there is a seed; pads the last batch.
+
+  Padding keeps every batch the same shape, so nothing compiles twice.
+  """
+  rng = np.random.default_rng(0 if seed is None else seed)
+  order = np.arange(len(split)) if seed is None else rng.permutation(len(split))
+  keys = rng.integers(2**32, size=(len(split), 2), dtype=np.uint32)
+  for start in range(0, len(split), rows):
+    chosen = order[start:start + rows]
+    batch = {
+        'image': split.images[chosen], 'label': split.labels[chosen],
+        'mask': np.ones(len(chosen), bool), 'key': keys[chosen]}
+    yield {
+        name: np.concatenate(
+            [x, np.zeros((rows - len(x), *x.shape[1:]), x.dtype)])
+        for name, x in batch.items()}
+
+
+def rest_of_epoch(
+    split: Split, config: ConfigDict, updates: int
+) -> Iterator[Batch]:
+  """Yields the superbatches that follow `updates` updates, to the epoch's end.
+
+  The shuffle depends on the seed and the epoch alone, so a run can resume.
+  """
+  epoch, done = divmod(updates, Plan(config, len(split)).per_epoch)
+  shuffled = batches(split, config.batch_size, seed=(config.seed, epoch))
+  return itertools.islice(shuffled, done, None)
+
+
+def blank_batch(rows: int, image_shape: tuple = (28, 28, 1)) -> Batch:
+  """Returns a batch of the right shapes and types, to compile with."""
+  one = Split(np.zeros((1, *image_shape), np.uint8), np.zeros(1, np.int32))
+  return {
+      name: np.broadcast_to(x, (rows, *x.shape[1:]))
+      for name, x in next(batches(one, 1)).items()}

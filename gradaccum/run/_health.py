@@ -1,0 +1,67 @@
+"""Notices a run that has diverged, or has collapsed without diverging."""
+
+from collections.abc import Iterable, Sequence
+import math
+
+import jax
+import jax.numpy as jnp
+from ml_collections import ConfigDict
+
+from gradaccum.accumulation import Sums
+from gradaccum.accumulation import Tree
+from gradaccum.errors import DivergedError
+
+_WINDOW = 1000  # The examples over which a loss is steady enough to judge.
+
+
+def require_finite(updates: Sequence[Sums], state: Tree, last: int) -> None:
+  """Takes the totals of the updates up to `last`, and the state after them."""
+  for n, totals in enumerate(updates, last - len(updates) + 1):
+    if not math.isfinite(totals.loss):
+      raise DivergedError('the loss is', n)
+  if not _all_finite(state):  # A ReLU can hide a NaN from the loss.
+    raise DivergedError('the weights or state are', last)
+
+
+class Collapse:
+  """Follows the training loss, to tell when too high a rate has wrecked it."""
+
+  def __init__(self, earlier: Iterable[float]) -> None:
+    """`earlier` has the losses that a resumed run has logged, in order."""
+    self._losses = list(earlier)  # The first update's, then one per window.
+    self._worst = max(self._losses, default=0.0)
+    self._loss = self._count = 0.0
+
+  def add(self, updates: Sequence[Sums]) -> None:
+    for totals in (totals for totals in updates if totals.count):
+      self._worst = max(self._worst, float(totals.loss / totals.count))
+      self._loss += float(totals.loss)
+      self._count += float(totals.count)
+      if self._count >= _WINDOW or not self._losses:
+        self._losses.append(self._loss / self._count)
+        self._loss = self._count = 0.0
+
+  def warning(self, config: ConfigDict) -> str | None:
+    if len(self._losses) < 2 or min(self._losses) < 0:
+      return None
+    first, best, now = self._losses[0], min(self._losses), self._losses[-1]
+    if best < 0.7 * first and now - best > 0.25 * (first - best):
+      story = f'fell to {best:.3g}, but has risen to {now:.3g}'
+    elif self._worst > 1.5 * first and now > 0.7 * first:
+      story = f'leapt from {first:.3g} to {self._worst:.3g}, and is {now:.3g}'
+    else:
+      return None
+    cause = 'Accumulation is not the cause: the whole batch would do the same.'
+    if config.norm == 'batch' and config.accum_steps > 1:
+      cause = 'BatchNorm on very small micro-batches can add to that.'
+    return (
+        f'Training has collapsed: the loss {story}. The learning rate is too '
+        f'high for this batch size and optimizer. {cause} Lower learning_rate, '
+        f'to {config.learning_rate / 10:g} or less; adamw wants about 0.001.')
+
+
+@jax.jit
+def _all_finite(tree: Tree) -> jax.Array:
+  return jnp.array([
+      jnp.isfinite(x).all() for x in jax.tree.leaves(tree)
+      if jnp.issubdtype(x.dtype, jnp.inexact)]).all()

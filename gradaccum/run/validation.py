@@ -1,0 +1,161 @@
+"""The config's checks. They run before anything is compiled or written."""
+
+from collections.abc import Callable, Iterable
+import difflib
+import math
+import numbers
+import os
+import pathlib
+import tempfile
+from typing import Any
+
+import jax
+from ml_collections import ConfigDict
+
+from gradaccum import accumulation
+from gradaccum import parallel
+from gradaccum.errors import InputError
+from gradaccum.errors import suggest
+from gradaccum.mnist import data
+from gradaccum.run import _disk
+
+_CHOICES = {
+    'accumulation': tuple(accumulation.STRATEGIES),
+    'model': ('cnn', 'mlp'),
+    'norm': ('none', 'group', 'batch'),
+    'optimizer': ('sgd', 'adamw'),
+    'schedule': ('cosine', 'constant'),
+}
+# The type, the lowest value, and the first that is too high.
+_NUMBERS: dict[str, tuple[Callable, float, float]] = {
+    'batch_size': (int, 1, 2**31),
+    'accum_steps': (int, 1, math.inf),
+    'num_epochs': (int, 1, math.inf),
+    'max_updates': (int, -1, math.inf),
+    'trace_every': (int, 0, math.inf),
+    'seed': (int, 0, 2**32),
+    'learning_rate': (float, 0, math.inf),
+    'momentum': (float, 0, 1),
+    'dropout_rate': (float, 0, 1),
+    'weight_decay': (float, 0, math.inf),
+    'clip_norm': (float, 0, math.inf),
+    'memory_limit_mb': (float, 0, math.inf),
+}
+KEYS = (*_CHOICES, *_NUMBERS, 'dataset', 'resume')
+
+
+def check(
+    config: ConfigDict, workdir: str | os.PathLike[str],
+    defaults: ConfigDict | None = None,
+) -> ConfigDict:
+  """Returns a copy of the config in normal form, or raises `InputError`.
+
+  With `defaults`, it may be a fork's. Keys that it lacks take their defaults,
+  keys of its own are kept, and train.py judges the model and the optimizer.
+  """
+  values = {**(defaults or {}), **config}
+  known = {*KEYS, *(defaults or ())}
+  for key in set(values) - known:
+    if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
+      raise InputError(
+          f'Unknown config key {key!r}. Did you mean {close[0]}? If it is a '
+          'key of your own, give it a default in configs/default.py.')
+  if missing := [key for key in KEYS if key not in values]:
+    raise InputError(
+        f'The config lacks {", ".join(missing)}. Build it from '
+        'configs/default.py.')
+  for key in KEYS:
+    if defaults and key in _CHOICES and key != 'accumulation':
+      name = str(values[key]).lower()
+      values[key] = name if name in _CHOICES[key] else values[key]
+    else:
+      values[key] = _value(key, values[key])
+  config = ConfigDict(values)
+  if config.accumulation == 'none':
+    config.accum_steps = 1
+  # Under a memory limit, k is yet to be chosen.
+  k = 1 if config.memory_limit_mb else config.accum_steps
+  _check_sizes(config.batch_size, k, jax.device_count())
+  with parallel.together():
+    if parallel.is_first_host():
+      _check_writable(workdir)
+  return config
+
+
+def check_keys(keys: Iterable[str]) -> None:
+  for key in keys:
+    if key not in KEYS:
+      hint = suggest(key, KEYS) or ' configs/default.py lists the keys.'
+      raise InputError(f'Unknown config key {key!r}.{hint}')
+
+
+def valid_ks(batch_size: int) -> list[int]:
+  """Returns each k that splits the batch evenly, over the devices too."""
+  rows = batch_size // jax.device_count()
+  small = [k for k in range(1, math.isqrt(rows) + 1) if rows % k == 0]
+  return sorted({*small, *(rows // k for k in small)})
+
+
+def nearest_k(batch_size: int, k: int) -> int:
+  return min(valid_ks(batch_size), key=lambda other: abs(other - k))
+
+
+def _value(key: str, value: Any) -> Any:
+  if key in _CHOICES:
+    if str(value).lower() in _CHOICES[key]:
+      return str(value).lower()
+    wanted = f'one of {", ".join(_CHOICES[key])}.'
+    wanted += suggest(str(value), _CHOICES[key])
+  elif key in _NUMBERS:
+    kind, low, high = _NUMBERS[key]
+    number: Any = value if isinstance(value, numbers.Real) else math.nan
+    if low <= number < high and kind(number) == number:
+      return kind(number)
+    wanted = f'a {"whole" if kind is int else "finite"} number, {low} or more'
+    wanted += f' and below {high}.' if high < math.inf else '.'
+  elif key == 'dataset':
+    if isinstance(value, (str, os.PathLike)):
+      text = os.fspath(value)
+      named = text.lower() in data.NAMES and not os.path.exists(text)
+      return text.lower() if named else text
+    wanted = 'a name or a path.'
+  elif isinstance(value, bool):
+    return value
+  else:
+    wanted = 'True or False.'
+  raise InputError(f'{key}={value!r} is not valid. It must be {wanted}')
+
+
+def _check_sizes(batch_size: int, k: int, devices: int) -> None:
+  unit = k * devices
+  if batch_size % unit == 0:
+    return
+  remedies = []
+  if batch_size % devices == 0:
+    remedies.append(f'accum_steps={nearest_k(batch_size, k)}')
+  below = batch_size // unit * unit
+  remedies += [f'batch_size={size}' for size in (below, below + unit) if size]
+  nearest_sizes = f'The nearest that work: {", or ".join(remedies)}.'
+  if batch_size % k:
+    raise InputError(
+        f'accum_steps={k} does not divide batch_size={batch_size}, which '
+        f'counts the examples of a whole update. For {k} micro-batches of '
+        f'{batch_size}, set batch_size={batch_size * k}.\n{nearest_sizes}')
+  raise InputError(
+      f'A micro-batch of {batch_size // k} rows does not divide among '
+      f'{devices} devices. {nearest_sizes}')
+
+
+def _check_writable(workdir: str | os.PathLike[str]) -> None:
+  remedy = 'Give --workdir a local folder that you can write to.'
+  if not os.fspath(workdir) or '://' in os.fspath(workdir):
+    raise InputError(f'The workdir {workdir!r} is not a path. {remedy}')
+  path = pathlib.Path(os.path.expanduser(workdir)).absolute()
+  try:
+    existing = next(p for p in (path, *path.parents) if os.path.lexists(p))
+    with _disk.explained(path), tempfile.TemporaryFile(dir=existing) as file:
+      file.write(b'A full disk takes an empty file, but not this.')
+  except OSError as error:
+    raise InputError(
+        f'Cannot write to the workdir {workdir}: {error.strerror}. {remedy}'
+    ) from error
