@@ -3,6 +3,7 @@
 from typing import Any
 
 from ml_collections import ConfigDict
+import optax
 
 from gradaccum.accumulation import State
 from gradaccum.accumulation import Sums
@@ -26,7 +27,10 @@ def watched(tree: Tree) -> Any:
 
 
 def observe(state: State, micro: Sums, total: Sums) -> dict[str, Tree]:
-  return _trace.observe(state, micro, total, _ours(state))
+  dots = {
+      layer: optax.tree.vdot(grads, total.grads[layer])
+      for layer, grads in micro.grads.items()}
+  return _trace.observe(state, micro, total, _ours(state)) | {'grad_accum': dots}
 
 
 def rows(seen: Tree, state: State) -> list[Row]:

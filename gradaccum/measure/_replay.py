@@ -6,7 +6,6 @@ as real arrays, and the backward pass is a second call.
 
 from collections.abc import Sequence
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -18,9 +17,9 @@ from gradaccum.accumulation import Tree
 from gradaccum.measure import _compile
 from gradaccum.measure import _room
 from gradaccum.measure import memory
+from gradaccum.measure._compile import hasty
 
 FIELDS = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
-_jit = functools.partial(jax.jit, compiler_options=_compile.HURRIED)
 
 
 class Result(NamedTuple):
@@ -45,16 +44,21 @@ class Replay:
   limit_mb: float
   _jobs: dict[tuple, list] = dataclasses.field(default_factory=dict)
 
+  def size_up(self, weights: Tree, state: Tree, batch: Tree) -> Tree:
+    """Returns the activations' shapes, or raises if they alone can't fit."""
+    shapes = hasty(_forward_pass).eval_shape((self.forward, weights, state, batch))
+    _room.require(self.resident + memory.nbytes(shapes), self.limit_mb)
+    return shapes[0]
+
   def compile(self, weights: Tree, state: Tree, batch: Tree) -> list:
-    """Starts compiling both passes, unless the activations alone can't fit."""
-    key = tuple((x.shape, x.dtype) for x in jax.tree.leaves(batch))
+    """Starts compiling both passes."""
+    key = tuple(map(jax.typeof, jax.tree.leaves(batch)))
     if key not in self._jobs:
       inputs = self.forward, weights, state, batch
-      results = _forward_pass.eval_shape(inputs)
-      _room.require(self.resident + memory.nbytes(results), self.limit_mb)
+      activations = self.size_up(weights, state, batch)
       self._jobs[key] = [
-          _compile.start(_forward_pass.lower(inputs)),
-          _compile.start(_backward_pass.lower(inputs, results[0]))]
+          _compile.start(hasty(_forward_pass).lower(inputs)),
+          _compile.start(hasty(_backward_pass).lower(inputs, activations))]
     return self._jobs[key]
 
   def run(self, weights: Tree, state: Tree, batches: Sequence[Tree]) -> Result:
@@ -62,7 +66,7 @@ class Replay:
     # Holding the other arrays keeps their share of the measurements constant.
     others = jax.live_arrays()
     unrelated = memory.bytes_in_use() - self.resident
-    total = _zeros(weights) if len(batches) > 1 else None
+    total = zeros(weights) if len(batches) > 1 else None
     sizes, loss_sum, count_sum = [], 0.0, 0.0
 
     def in_use(*results: Tree) -> int:
@@ -73,22 +77,23 @@ class Replay:
       self._require_room(weights, state, batch, memory.nbytes(total))
       inputs = self.forward, weights, state, batch
       before = in_use(total)
-      backward, new_state, sums = _forward_pass(inputs)
+      backward, new_state, sums = hasty(_forward_pass)(inputs)
       loss, count = map(float, sums)
       del sums
       after_forward = in_use(backward)
-      grads = _backward_pass(inputs, backward)
+      grads = hasty(_backward_pass)(inputs, backward)
       del backward  # It held the activations.
       after_backward = in_use(grads)
       sizes.append(dict(zip(
           FIELDS, (before, after_forward, after_backward), strict=True)))
       if count:  # Padding alone adds nothing.
-        total = grads if total is None else _add(total, grads)
+        add = hasty(optax.tree.add, donate_argnums=0)
+        total = grads if total is None else add(total, grads)
         state = _resolve(new_state, inputs)
         loss_sum, count_sum = loss_sum + loss, count_sum + count
       del grads, new_state
     del others
-    total = jax.device_get(_zeros(weights) if total is None else total)
+    total = jax.device_get(zeros(weights) if total is None else total)
     count_sum = count_sum or 1.0
     return Result(
         jax.tree.map(lambda x: x / count_sum, total), loss_sum / count_sum,
@@ -117,7 +122,6 @@ class _Input:
   position: int
 
 
-@_jit
 def _forward_pass(inputs: Tree) -> Tree:
   forward, weights, state, batch = inputs
 
@@ -131,7 +135,6 @@ def _forward_pass(inputs: Tree) -> Tree:
       lambda x: known.get(id(x), x), (backward, state)) + ((loss, count),)
 
 
-@_jit
 def _backward_pass(inputs: Tree, backward: Any) -> Tree:
   return gradient._widen(_resolve(backward, inputs)(jnp.ones(()))[0])
 
@@ -143,9 +146,10 @@ def _resolve(tree: Tree, inputs: Tree) -> Tree:
       is_leaf=lambda x: isinstance(x, _Input))
 
 
-@_jit
+def zeros(weights: Tree) -> Tree:
+  """Returns an empty accumulator."""
+  return hasty(_zeros)(weights)
+
+
 def _zeros(weights: Tree) -> Tree:
   return gradient._widen(jax.tree.map(lambda w: jnp.where(False, w, 0), weights))
-
-
-_add = _jit(optax.tree.add, donate_argnums=0)

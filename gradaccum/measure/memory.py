@@ -111,6 +111,9 @@ class Metered:
   ) -> Callable[[], Footprint]:
     """Starts compiling in the background; the result waits for it."""
     calls = self._calls(state, superbatch)
+    jobs = [
+        _compile.start(program.lower(*args), **options)
+        for program, args in calls]
     batch = max(nbytes(args[1]) for _, args in calls if _reads_batch(args))
     waiting = 0
     if len(calls) > 1:  # Each call is handed a slice; where is the rest?
@@ -127,9 +130,6 @@ class Metered:
             for x in jax.tree.leaves(state.params)),
         batch=batch + waiting, temporaries=None, peak=None,
         micro_step_peak=None)
-    jobs = [
-        _compile.start(program.lower(*args), **options)
-        for program, args in calls]
 
     @functools.cache
     def finish() -> Footprint:

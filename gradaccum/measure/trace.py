@@ -35,9 +35,8 @@ def observe(
   weight = weight or _weight.by_shape(state.params)
   seen = {
       'count': micro.count, 'loss': micro.loss,
-      'grad_grad': _dot_by_layer(micro.grads, micro.grads),
-      'grad_accum': _dot_by_layer(micro.grads, total.grads),
-      'accum_accum': _dot_by_layer(total.grads, total.grads),
+      'grad_grad': _squares_by_layer(micro.grads),
+      'accum_accum': _squares_by_layer(total.grads),
       'grad': _weight.read(micro.grads, weight),
       'accum': _weight.read(total.grads, weight),
       'value': _weight.read(state.params, weight)}
@@ -62,8 +61,7 @@ def rows(seen: Tree, state: State, weight: str | None = None) -> list[Row]:
     now = jax.tree.map(lambda x, i=i: x[i].item(), seen)
     count, so_far = now['count'], so_far + now['count']
     grad, accum = (sum(now[x].values()) for x in ('grad_grad', 'accum_accum'))
-    # The accumulator before this micro-step is this one, less the gradient.
-    overlap = sum(now['grad_accum'].values()) - grad
+    overlap = (accum - before - grad) / 2  # |a + g|^2 = |a|^2 + 2 a.g + |g|^2
     cosine = _ratio(overlap, math.sqrt(grad * before))
     before = accum
     applied = i == len(seen['count']) - 1
@@ -114,14 +112,13 @@ class NoiseScale:
     return max(self._noise, 0) / self._signal if self._signal > 0 else None
 
 
-def _dot_by_layer(a: Tree, b: Tree) -> dict[str, Any]:
-  dots: dict[str, Any] = {}
-  for (name, x), y in zip(
-      _weight.named(a).items(), jax.tree.leaves(b), strict=True):
+def _squares_by_layer(grads: Tree) -> dict[str, Any]:
+  sums: dict[str, Any] = {}
+  for name, x in _weight.named(grads).items():
     layer = name.partition('.')[0]
     # Not `vdot`, whose float32 sum can be off in the fourth digit.
-    dots[layer] = dots.get(layer, 0) + jnp.sum(x * y)
-  return dots
+    sums[layer] = sums.get(layer, 0) + jnp.sum(x * x)
+  return sums
 
 
 def _norms(squares: dict[str, float], count: float) -> dict[str, float | None]:

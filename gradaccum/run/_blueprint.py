@@ -80,4 +80,4 @@ class Blueprint:
       model = self.create_model(self.config, self.image_shape, self.num_classes)
       return accumulation.init(model, self.tx)
 
-    return jax.jit(init, compiler_options=_compile.HURRIED)
+    return jax.jit(init, compiler_options=_compile.haste())

@@ -52,14 +52,15 @@ class Tracer:
         Partial(
             _state.forward, Partial(parallel.shared(loss_fn)), shapes.graphdef),
         memory.nbytes((shapes, superbatch)), limit)
+    first = next(accumulation._slices(superbatch, k))
 
-    def prepare(kind: type[memory.Metered]) -> memory.Metered:
+    def prepare(kind: type[memory.Metered], *batches: Tree) -> memory.Metered:
       update = kind(strategy, loss_fn, blueprint.tx, k, observe)
       size = update._start_footprint(shapes, superbatch)
       if jax.process_count() == 1:
         with _room.optional('a head start', []):  # The replay will say why.
-          first = next(accumulation._slices(superbatch, k))
-          self._replay.compile(shapes.params, shapes.model_state, first)
+          for batch in batches:
+            self._replay.compile(shapes.params, shapes.model_state, batch)
         _room.require(size().peak or 0, limit)
       return update
 
@@ -72,11 +73,11 @@ class Tracer:
       self.notes.append('Skipped the whole batch: it is over memory_limit_mb.')
     else:
       with _room.optional('the whole batch', self.notes):
-        self._replay.compile(shapes.params, shapes.model_state, superbatch)
-        self.update = prepare(_Recording)
+        self._replay.size_up(shapes.params, shapes.model_state, superbatch)
+        self.update = prepare(_Recording, first, superbatch)
     if not self.update:
       with _room.optional('tracing', self.notes):
-        self.update = prepare(memory.Metered)
+        self.update = prepare(memory.Metered, first)
 
   def rehearse(
       self, state: State, superbatch: Tree, explain: bool
@@ -127,7 +128,7 @@ class _Recording(memory.Metered):
     super().__init__(strategy, loss_fn, recording, k, observe)
 
   def __call__(self, state: State, superbatch: Tree) -> accumulation.Result:
-    blank = _replay._zeros(state.params)
+    blank = _replay.zeros(state.params)
     state, totals, seen = super().__call__(
         state._replace(opt_state=(state.opt_state, blank)), superbatch)
     opt_state, grads = state.opt_state
@@ -137,6 +138,7 @@ class _Recording(memory.Metered):
   def _start_footprint(
       self, state: State, superbatch: Tree, **options: Any
   ) -> Callable[[], memory.Footprint]:
-    blank = parallel.replicate_shapes(_replay._zeros.eval_shape(state.params))
+    blank = parallel.replicate_shapes(
+        jax.eval_shape(_replay.zeros, state.params))
     state = state._replace(opt_state=(state.opt_state, blank))
     return super()._start_footprint(state, superbatch, **options)

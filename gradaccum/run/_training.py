@@ -166,6 +166,8 @@ class Training:
 
   def _get_ready(self) -> None:
     """Compiles the untraced update, and says what XLA makes of its memory."""
+    self._account._start_compiling()
+    self._follower.reporter.open_events()
     peak = self._account._own_size().peak
     notes = self._tracer.notes if self._tracer else []
     for note in notes:
@@ -173,5 +175,4 @@ class Training:
     if self._tracer and self._tracer.update and self._follower.updates == 1:
       say(prose(f"{_table.MEMORY_NOTE} By XLA's figure, it peaks at "
                 f'{mib(peak)}.'))
-    self._follower.reporter.open_events()
     say('')

@@ -116,11 +116,10 @@ class Account:
 
   def table(self) -> str:
     rows, k = self._config.batch_size, self._plain.k
-    labels = (
-        f'{self._config.accumulation}, {k} x {rows // k}',
-        f'whole batch of {rows}', f'one micro-batch of {rows // k}')
+    ours, whole, _ = self._sizes()
     return tables.footprints(
-        dict(zip(labels, self._sizes(), strict=True)), self._traced_size)
+        {f'{self._config.accumulation}, {k} x {rows // k}': ours,
+         f'whole batch of {rows}': whole}, self._traced_size)
 
   def to_json(self) -> dict[str, Any]:
     ours, whole, one = map(dataclasses.asdict, self._sizes())
@@ -128,6 +127,9 @@ class Account:
         **ours, 'traced_peak': self._traced_size and self._traced_size.peak,
         'peak_bytes_in_use': memory.device_stat('peak_bytes_in_use'),
         'whole_batch': whole, 'one_micro_batch': one}
+
+  def _start_compiling(self) -> None:
+    _ = self._jobs
 
   def _own_size(self) -> memory.Footprint:
     """Waits for the run's program; the baselines compile in the background."""
@@ -144,7 +146,7 @@ class Account:
     baselines = {}
     for n in sorted({rows, rows // plain.k}):
       with _room.optional('a baseline', []):
-        baselines[n] = self._begin(none, n, **_compile.HURRIED)
+        baselines[n] = self._begin(none, n, **_compile.UNOPTIMISED)
     return [ours, *(
         baselines.get(n, self._unknown) for n in (rows, rows // plain.k))]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 import contextlib
+import gc
 import os
 import pathlib
 import re
@@ -69,6 +70,7 @@ def parse_flags(argv: list[str], configs: pathlib.Path) -> list[str]:
     sys.argv = argv
     _override(flags.FLAGS.config, configs, rest)
   _keep_compiled_programs()
+  gc.freeze()  # Or every collection, and the exit, walks all that was imported.
   return argv[:1]
 
 

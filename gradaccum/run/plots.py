@@ -83,5 +83,4 @@ def save_run(path: pathlib.Path) -> None:
   sizes = json.loads((path / 'memory.json').read_bytes())
   plots.breakdown({
       name: sizes, 'whole batch at once': sizes['whole_batch'],
-      'one micro-batch alone': sizes['one_micro_batch'],
   }).savefig(path / 'memory.png')

@@ -42,7 +42,7 @@ def plan(config: ConfigDict, examples: int, weights: int) -> str:
 def footprints(
     columns: Mapping[str, memory.Footprint], traced: memory.Footprint | None
 ) -> str:
-  """Shows a run beside the whole batch at once and beside one micro-batch."""
+  """Shows where the bytes go, in a column for each labelled program."""
   sizes = columns.values()
   rows = [["by XLA's figures", *columns]]
   for name, label in {**PARTS, 'peak': 'peak'}.items():
