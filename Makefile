@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 PIP_FLAGS ?=
+TESTS ?= tests
 
 BIN := $(VENV)/bin
 TAG := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
@@ -21,7 +22,7 @@ compare: $(VENV)/.run
 # These tests spend their time compiling, so LLVM is told to hurry.
 test: $(VENV)/.dev
 	XLA_FLAGS=--xla_backend_optimization_level=0 \
-	  $(PYTEST) -n 2 --dist loadfile tests $(ARGS)
+	  $(PYTEST) -n 2 --dist loadfile $(TESTS) $(ARGS)
 
 # Notebooks, installs, kills, several hosts, resident memory.
 test-slow: $(VENV)/.dev

@@ -1,7 +1,5 @@
 """What accumulation.py promises for any model, optimizer and batch."""
 
-import shutil
-
 from flax import nnx
 import jax
 import jax.numpy as jnp
@@ -10,6 +8,7 @@ import optax
 import pytest
 
 from gradaccum import accumulation
+from gradaccum import gradient
 from gradaccum.accumulation import STRATEGIES
 from gradaccum.measure import trace
 import helpers
@@ -88,7 +87,7 @@ def test_optimizer_that_keeps_the_parameters_in_its_state(name):
 
 @every
 def test_float64_stays_float64(name):
-  with jax.enable_x64():
+  with helpers.x64():
     batch = gradients([1, 1, 1 + 1e-12], dtype=float)
     moved, _ = moves(name, SGD, 3, [batch], Weight(dtype=float))
   assert moved[0] == pytest.approx(1 + 1e-12 / 3, abs=1e-15)
@@ -136,16 +135,41 @@ def test_superbatch_that_cannot_be_split_is_refused_unharmed(name, k, batch):
   assert state.params['w'] == 0
 
 
-def test_loop_takes_micro_batches_of_any_shapes_as_the_docs_say(monkeypatch):
-  ragged = [gradients([8]), gradients([0, 0, 0])]
-  monkeypatch.setattr(accumulation, '_split', lambda batches, _: iter(batches))
-  assert moves('loop', SGD, 2, [ragged])[0] == [2]
+def test_loop_without_k_reads_a_generator_of_any_shapes():
+  ragged = (gradients(g) for g in ([1], [2, 3], [4, 5]))
+  assert moves('loop', SGD, None, [ragged])[0] == [3]
 
 
-def test_the_file_works_alone_as_the_docs_show(tmp_path):
-  shutil.copy(accumulation.__file__, tmp_path)
-  code = helpers.code_blocks('docs/how-it-works.md', 'python')[-1]
-  check = 'import sys; assert "gradaccum" not in sys.modules'
-  result = helpers.python('-c', code + check, cwd=tmp_path, PYTHONPATH='')
-  losses = [float(line.split()[0]) for line in result.stdout.splitlines()]
-  assert losses[-1] < losses[0]
+@pytest.mark.parametrize('model', [nnx.Dropout(0.5), {'params': {'w': 1.0}}])
+def test_init_refuses_a_model_with_nothing_to_train(model):
+  with pytest.raises(ValueError, match='Nothing to train.*value_and_grad'):
+    accumulation.init(model, SGD)
+
+
+@pytest.mark.skipif(
+    not hasattr(nnx.Variable, 'get_value'), reason='needs a newer Flax')
+@every
+def test_variables_that_override_get_value_keep_their_values(name):
+  def doubled(kind):
+    class Doubled(kind):
+      def get_value(self, **options):
+        return 2 * super().get_value(**options)
+    return Doubled(jnp.float32(2))
+
+  model = Weight()
+  model.w, model.other = doubled(nnx.Param), doubled(nnx.BatchStat)
+  moved, state = moves(name, SGD, 2, [gradients([1, 1])], model)
+  assert moved == [2]
+  assert jax.tree.leaves(accumulation.to_model(state)) == [2, 0]
+
+
+@every
+def test_each_strategy_runs_the_one_micro_step(name, monkeypatch):
+  def doubled(*args, micro_step=gradient.micro_step):
+    state, (grads, *sums), aux = micro_step(*args)
+    return state, (optax.tree.scale(2, grads), *sums), aux
+
+  monkeypatch.setattr(gradient, 'micro_step', doubled)
+  update = STRATEGIES[name](lambda *args: linear_loss(*args), SGD, 2)
+  state, _, _ = update(accumulation.init(Weight(), SGD), gradients([1, 3]))
+  assert state.params['w'] == -4

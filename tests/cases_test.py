@@ -1,6 +1,7 @@
 """Mistakes from public bug reports, each cut down to arithmetic.
 
-The last case, a reduction per micro-step, is in parallel_test.py.
+Others are in parallel_test.py, gradient_test.py, sharding_test.py and the
+recipes, which docs_test.py runs.
 """
 
 from flax import nnx
@@ -42,19 +43,19 @@ def plain_moves(tx, grads):
 
 
 @every
-def test_01_the_sum_is_divided(name):
+def test_the_sum_is_divided(name):
   assert moves(name, SGD, 4, [gradients([1, 2, 3, 4])])[0] == [2.5]
 
 
 @every
-def test_02_no_mean_of_means(name):
+def test_no_mean_of_means(name):
   batch = gradients([8, 99, 99, 0, 0, 0], count=[1, 0, 0, 1, 1, 1])
   assert moves(name, SGD, 2, [batch])[0] == [2]
   assert plain_moves(optax.MultiSteps(SGD, 2), [8, 0]) == 4
 
 
 @every
-def test_03_last_superbatch_has_its_true_size(name):
+def test_last_superbatch_has_its_true_size(name):
   split = data.Split(np.arange(1.0, 11), np.zeros(10))
   batches = [gradients(b['image'], b['mask']) for b in data.batches(split, 4)]
   assert moves(name, SGD, 4, batches)[0] == [2.5, 6.5, 9.5]
@@ -62,21 +63,21 @@ def test_03_last_superbatch_has_its_true_size(name):
 
 
 @every
-def test_04_micro_batch_of_padding(name):
+def test_micro_batch_of_padding(name):
   g = np.random.default_rng(0).normal(size=128)
   batch = gradients(g, np.arange(128) < 96)
   assert moves(name, SGD, 4, [batch])[0] == approx([g[:96].mean()], abs=1e-7)
 
 
 @every
-def test_05_schedule_counts_updates(name):
+def test_schedule_counts_updates(name):
   tx = optax.sgd(optax.linear_schedule(1.0, 0.0, 4))
   moved, _ = moves(name, tx, 3, [gradients([1, 1, 1])] * 4)
   assert moved == approx([1, 0.75, 0.5, 0.25])
 
 
 @every
-def test_05_the_configs_schedule_counts_updates(name):
+def test_the_configs_schedule_counts_updates(name):
   config = make_config('sample', learning_rate=1.0, momentum=0.0)
   tx, _ = train.create_optimizer(config, updates_per_epoch=5)
   moved, _ = moves(name, tx, 4, [gradients([1] * 4)] * 10)
@@ -86,7 +87,7 @@ def test_05_the_configs_schedule_counts_updates(name):
 
 @every
 @pytest.mark.parametrize('optimizer', ['adamw', 'sgd'])
-def test_06_weight_decay_acts_once(name, optimizer):
+def test_weight_decay_acts_once(name, optimizer):
   tx, _ = train.create_optimizer(make_config(
       'sample', optimizer=optimizer, schedule='constant', learning_rate=0.1,
       weight_decay=0.1), 1)
@@ -97,14 +98,14 @@ def test_06_weight_decay_acts_once(name, optimizer):
 
 
 @every
-def test_07_clipping_sees_the_mean(name):
+def test_clipping_sees_the_mean(name):
   tx, _ = train.create_optimizer(make_config(
       'sample', schedule='constant', learning_rate=1.0, clip_norm=1.0), 1)
   assert moves(name, tx, 2, [gradients([12, -8])])[0] == approx([1])
 
 
 @every
-def test_08_logged_loss(name):
+def test_logged_loss(name):
   update = STRATEGIES[name](linear_loss, SGD, 4)
   state = accumulation.init(Weight(1.0), SGD)
   _, totals, _ = update(state, gradients([1, 2, 3, 6]))
@@ -112,11 +113,11 @@ def test_08_logged_loss(name):
 
 
 @splitting
-def test_09_logged_norms(name):
-  model = nnx.Dict(dense2=nnx.Dict(bias=nnx.Param(jnp.zeros(4))))
+def test_logged_norms(name):
+  model = Weight([0.0] * 4)
 
   def loss_fn(model, g):
-    return (g @ model.dense2.bias[...]).sum(), len(g), ()
+    return (g @ model.w[...]).sum(), len(g), ()
 
   update = STRATEGIES[name](loss_fn, SGD, 2, trace.observe)
   state, _, seen = update(
@@ -137,7 +138,7 @@ class Dropped(nnx.Module):
 
 @splitting
 @pytest.mark.parametrize('stock', [True, False])
-def test_10_each_micro_batch_has_its_own_mask(name, stock):
+def test_each_micro_batch_has_its_own_mask(name, stock):
   def loss_fn(model, batch):
     keys = {} if stock else {'keys': batch['key']}
     return model.dropout(model.w[...], **keys).sum(), 1, ()
@@ -159,7 +160,7 @@ def test_10_each_micro_batch_has_its_own_mask(name, stock):
 
 
 @every
-def test_11_batchnorm_state_survives(name):
+def test_batchnorm_state_survives(name):
   update = STRATEGIES[name](lambda m, x: (m(x).sum(), len(x), ()), SGD, 2)
   model = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
   state, _, _ = update(
@@ -168,7 +169,7 @@ def test_11_batchnorm_state_survives(name):
 
 
 @every
-def test_12_bfloat16_accumulates_in_float32(name):
+def test_bfloat16_accumulates_in_float32(name):
   tx, model = optax.sgd(1.0, momentum=0.9), Weight(dtype=jnp.bfloat16)
   batch = gradients([1] * 512, dtype=jnp.bfloat16)
   moved, state = moves(name, tx, 512, [batch], model)
@@ -178,7 +179,7 @@ def test_12_bfloat16_accumulates_in_float32(name):
 
 
 @every
-def test_13_a_nan_does_not_stay(name):
+def test_a_nan_does_not_stay(name):
   tx = optax.apply_if_finite(SGD, 100)
   bad, good = [1, np.nan, 3, 5], [2] * 4
   assert moves(name, tx, 4, map(gradients, [bad, good]))[0] == [0, 2]
@@ -186,7 +187,7 @@ def test_13_a_nan_does_not_stay(name):
 
 
 @every
-def test_14_adam_sees_one_gradient(name):
+def test_adam_sees_one_gradient(name):
   adam = optax.adam(0.1)
   moved, _ = moves(name, adam, 2, [gradients([3, -1])])
   assert moved == approx([0.1], abs=1e-5)
@@ -199,7 +200,7 @@ def deep_loss(model, x):
 
 
 @splitting
-def test_15_temporaries_stay_flat(name):
+def test_temporaries_stay_flat(name):
   model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
   sizes = [
       memory.estimate(
@@ -209,7 +210,7 @@ def test_15_temporaries_stay_flat(name):
   assert sizes[1].temporaries == approx(sizes[0].temporaries, rel=0.02)
 
 
-def test_15_control_the_gradient_outside_the_scan_grows():
+def test_control_the_gradient_outside_the_scan_grows():
   model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
   outside = jax.jit(jax.grad(
       lambda m, xs: jax.lax.map(lambda x: deep_loss(m, x)[0], xs).sum()))
@@ -220,7 +221,7 @@ def test_15_control_the_gradient_outside_the_scan_grows():
 
 
 @splitting
-def test_16_programs_do_not_grow_with_k(name):
+def test_programs_do_not_grow_with_k(name):
   def size(k):
     texts = {}
 
@@ -235,11 +236,11 @@ def test_16_programs_do_not_grow_with_k(name):
     return sum(text.count('\n') for text in texts.values())
 
   assert size(64) == approx(size(2), rel=0.05)
-  # That nothing compiles after the first epoch is in train_test.py.
+  # That nothing compiles after the first epoch is in run/train_test.py.
 
 
 @every
-def test_17_forward_passes_see_micro_batches(name):
+def test_forward_passes_see_micro_batches(name):
   rows = set()
 
   def loss_fn(model, batch):

@@ -15,6 +15,7 @@ import pytest
 
 from gradaccum.mnist import data
 import helpers
+import train
 
 
 @pytest.fixture(scope='session', autouse=True)
@@ -22,6 +23,8 @@ def _compile_once(tmp_path_factory):
   """Many tests build the same programs anew; compile each of them once."""
   folder = tmp_path_factory.getbasetemp()
   jax.config.update('jax_compilation_cache_dir', str(folder / 'compiled'))
+  os.environ['JAX_COMPILATION_CACHE_DIR'] = str(folder / 'subprocesses')
+  os.environ['JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS'] = '0.1'
   jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.1)
   jax.config.update('jax_default_matmul_precision', 'highest')  # For GPUs.
 
@@ -42,6 +45,12 @@ def tiny(tmp_path_factory):
     np.savez(path, **{
         name: x[:40 if 'train' in name else 21] for name, x in sample.items()})
   return str(path)
+
+
+@pytest.fixture
+def small_model(monkeypatch):
+  """For tests of a run in which the model plays no part."""
+  monkeypatch.setattr(train, 'create_model', helpers.small_model)
 
 
 @pytest.fixture

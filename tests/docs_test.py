@@ -8,19 +8,35 @@ from gradaccum.run import validation
 import helpers
 
 
-@pytest.mark.parametrize('page', ['optax.md', 'memory.md', 'how-it-works.md'])
+@pytest.mark.parametrize('page', [
+    'README.md', 'docs/optax.md', 'docs/memory.md', 'docs/how-it-works.md'])
 def test_snippets(page, capsys):
-  scope = {}
-  for block in helpers.code_blocks(f'docs/{page}', 'python'):
-    if 'import accumulation' in block.splitlines():
-      continue  # accumulation_test.py runs it beside a copy of that file.
-    exec(block, scope)
-    promised = re.findall(r'print\(.*\)  # (.*)', block)
-    assert capsys.readouterr().out.splitlines() == promised
-  assert scope
+  assert helpers.run_snippets(page, capsys)
+
+
+def test_recipes_equal_the_whole_batch():
+  """One of them needs several devices, hence the subprocess."""
+  blocks = helpers.code_blocks('docs/recipes.md', 'python')
+  assert all('same(' in block for block in blocks) and len(blocks) > 11
+  code = '\n'.join(blocks)
+  result = helpers.python('-W', 'error', '-c', code, JAX_NUM_CPU_DEVICES='4')
+  assert result.stdout.splitlines() == re.findall(r'print\(.*\)  # (.*)', code)
 
 
 def test_reference_lists_every_config_key():
-  helpers.code_blocks('docs/reference.md', 'sh')  # Skips if it is not there.
-  text = (helpers.ROOT / 'docs' / 'reference.md').read_text()
+  text = helpers.page('docs/reference.md')
   assert [key for key in validation.KEYS if f'`{key}`' not in text] == []
+
+
+def test_links_lead_somewhere():
+  helpers.page('README.md')
+  for path in helpers.ROOT / 'README.md', *helpers.ROOT.glob('docs/*.md'):
+    for file, anchor in re.findall(
+        r'\]\((?!http)([^)#]*)#?([^)]*)\)', path.read_text()):
+      target = path.parent / file if file else path
+      assert target.exists(), (path, file)
+      if anchor:
+        titles = re.findall(r'^#+ (.*)', target.read_text(), re.M)
+        assert anchor in [
+            re.sub(r'[^\w -]', '', title.lower()).replace(' ', '-')
+            for title in titles], (path, anchor)

@@ -1,5 +1,6 @@
 """What several test files use."""
 
+import contextlib
 import json
 import os
 import pathlib
@@ -16,6 +17,7 @@ import pytest
 
 from configs import default
 from gradaccum import accumulation
+from gradaccum.mnist import models
 
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
@@ -65,16 +67,20 @@ def gap(a, b):
       for x, y in pairs])
 
 
-def code_blocks(page, language):
-  if not (ROOT / page).exists():
-    pytest.skip(f'{page} was not copied')
-  return re.findall(f'```{language}\n(.*?)```', (ROOT / page).read_text(), re.S)
+def page(name):
+  if not (ROOT / name).exists():
+    pytest.skip(f'{name} was not copied')
+  return (ROOT / name).read_text()
 
 
-def run_snippets(page, capsys):
-  """Runs a page's Python, checking `print(...)  # output`; returns its names."""
+def code_blocks(name, language):
+  return re.findall(f'```{language}\n(.*?)```', page(name), re.S)
+
+
+def run_snippets(name, capsys):
+  """Runs a page's Python, checking `print(...)  # output`; returns its scope."""
   scope = {}
-  for block in code_blocks(page, 'python'):
+  for block in code_blocks(name, 'python'):
     exec(block, scope)
     printed = capsys.readouterr().out.splitlines()
     if promised := re.findall(r'print\(.*\)  # (.*)', block):
@@ -95,6 +101,11 @@ def linear_loss(model, batch):
   return (losses * batch['count']).sum(), batch['count'].sum(), ()
 
 
+def plain_loss(w, g):
+  """The same, for a bare weight and an array of gradients."""
+  return (w * g).sum(), len(g), ()
+
+
 def gradients(g, count=None, dtype=np.float32):
   count = np.ones(len(g)) if count is None else count
   return {'g': np.array(g, dtype), 'count': np.array(count, dtype)}
@@ -109,6 +120,30 @@ def moves(name, tx, k, superbatches, model=None):
     state, _, _ = update(state, superbatch)
     values.append(float(state.params['w']))
   return list(-np.diff(values)), state
+
+
+def xla_peak(function, *args):
+  """XLA's own figure for one call that may overwrite its first argument."""
+  program = jax.jit(function, donate_argnums=0, keep_unused=True)
+  sizes = program.lower(*args).compile().memory_analysis()
+  return (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+          + sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
+
+
+@contextlib.contextmanager
+def x64():
+  jax.config.update('jax_enable_x64', True)
+  try:
+    yield
+  finally:
+    jax.config.update('jax_enable_x64', False)
+
+
+def small_model(config, image_shape, num_classes):
+  """Stands in for `train.create_model` where any model will do."""
+  return models.MLP(
+      nnx.Rngs(config.seed), config.norm, config.dropout_rate, width=16,
+      image_shape=image_shape, num_classes=num_classes)
 
 
 def idx(array):

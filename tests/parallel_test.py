@@ -93,11 +93,11 @@ def test_each_device_takes_a_share_of_every_micro_batch(seen):
     assert 8 // seen['devices'] in rows and 8 not in rows
 
 
-def test_18_scan_reduces_once_outside_the_loop(seen):
+def test_scan_reduces_once_outside_the_loop(seen):
   assert seen['programs']['scan none']['reductions'] == [0, 1]
 
 
-def test_18_control_finds_the_reduction_inside_the_loop(seen):
+def test_control_finds_the_reduction_inside_the_loop(seen):
   assert seen['programs']['scan batch']['reductions'] == [1, 0]
 
 

@@ -19,7 +19,6 @@ from gradaccum.accumulation import Sums
 from gradaccum.accumulation import Tree
 from gradaccum.measure import _replay
 from gradaccum.measure import _report
-from gradaccum.measure import _room
 from gradaccum.measure import _table
 from gradaccum.measure import _weight
 from gradaccum.measure import memory

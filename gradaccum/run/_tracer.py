@@ -139,6 +139,6 @@ class _Recording(memory.Metered):
       self, state: State, superbatch: Tree, **options: Any
   ) -> Callable[[], memory.Footprint]:
     blank = parallel.replicate_shapes(
-        jax.eval_shape(_replay.zeros, state.params))
+        jax.eval_shape(_replay._zeros, state.params))
     state = state._replace(opt_state=(state.opt_state, blank))
     return super()._start_footprint(state, superbatch, **options)

@@ -59,8 +59,21 @@ def load(folder: pathlib.Path) -> Arrays:
   # The first release, given brackets in a path, left the index one level down.
   files = [*path.glob('default/ocdbt.process_0/*'), *path.glob('default/*')]
   ocp = _orbax()
+
+  class OneByOne(ocp.type_handlers.NumpyHandler):  # type: ignore[name-defined]
+    """Otherwise the other reads outlive a failed one, and print tracebacks."""
+
+    async def deserialize(self, infos: Any, args: Any) -> list[np.ndarray]:
+      read = super().deserialize
+      return [
+          (await read([info], [arg]))[0]
+          for info, arg in zip(infos, args, strict=True)]
+
+  handler = ocp.PyTreeCheckpointHandler(
+      multiprocessing_options=_alone(),
+      type_handler_registry=ocp.type_handlers.create_type_handler_registry(
+          (np.ndarray, OneByOne())))
   try:
-    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=_alone())
     with (
         _plain_path({file.name: file for file in files}) as plain,
         ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader,

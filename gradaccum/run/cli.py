@@ -108,7 +108,7 @@ def _find_config(argument: str, configs: pathlib.Path) -> str:
     raise errors.InputError(
         f'--config={name} is neither a file nor one of {", ".join(bundled)}.'
         + errors.suggest(path.stem, bundled))
-  if b'get_config' not in path.read_bytes():
+  if not re.search(rb'(?<!\.)\bget_config', path.read_bytes()):
     raise errors.InputError(
         f'{path} defines no get_config(). Start from configs/quick.py.')
   # Relative, since a colon in a parent folder's name would start the argument.

@@ -15,6 +15,7 @@ from helpers import shell
 
 # Flax's root configuration turns warnings into errors.
 FLAX_PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]\n'
+HURRY = 'XLA_FLAGS=--xla_backend_optimization_level=0'
 SHORT = '--config=quick --config.max_updates=1 --config.trace_every=0'
 
 
@@ -43,14 +44,15 @@ def test_inside_flaxs_examples(repository, tmp_path):
   shell(f'FLAX={tmp_path}\n{copy}', repository)
   shell(f'{sys.executable} -m venv env && '
         f'grep -v tensorboardX {example}/requirements.txt > needs.txt && '
-        'env/bin/pip install -q -r needs.txt pytest pytest-xdist', tmp_path)
+        'env/bin/pip install -q -r needs.txt pytest', tmp_path)
   out = shell(f'../../env/bin/python main.py --workdir=run {SHORT}', example)
   assert 'writes no TensorBoard events' in out
 
   pytest_ = 'JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest examples/gradaccum'
-  assert ' skipped' in shell(f'{pytest_} -n 2 --dist loadfile', tmp_path)
+  (example / 'tests' / 'released' / '43d93a8.zip').unlink()
+  assert ' skipped' in shell(f'{HURRY} {pytest_}', tmp_path)
   shutil.copytree(repository, example, dirs_exist_ok=True)  # The whole folder.
-  out = shell(f'{pytest_} -k "test_01 or test_bad_config"', tmp_path)
+  out = shell(f'{pytest_} -k "sum_is_divided or test_bad_config"', tmp_path)
   assert f'rootdir: {tmp_path}\n' in out
 
 
@@ -59,8 +61,19 @@ def test_lowest_declared_versions(repository, tmp_path):
     pytest.skip('the lowest versions are those for Python 3.11')
   pins = (repository / 'requirements.txt').read_text().replace('>=', '==')
   (tmp_path / 'lowest.txt').write_text(pins)
+  # The core runs on these versions of JAX and Flax in colab_check.py.
   shell(f'make test PYTHON={sys.executable} VENV={tmp_path}/env '
-        f'PIP_FLAGS=-c{tmp_path}/lowest.txt', repository)
+        f'PIP_FLAGS=-c{tmp_path}/lowest.txt TESTS="tests/run tests/mnist"',
+        repository)
+
+
+def test_check_on_a_pytorch_loop(tmp_path):
+  shell(f'{sys.executable} -m venv env && env/bin/pip install -q pytest '
+        f'-r {helpers.ROOT}/requirements.txt '
+        f'-r {helpers.ROOT}/benchmarks/requirements.txt', tmp_path)
+  assert '1 passed' in shell(
+      f'env/bin/pytest {helpers.ROOT}/tests/measure/check_test.py -k pytorch',
+      tmp_path)
 
 
 def test_newest_python_with_the_newest_versions(repository, tmp_path):

@@ -2,13 +2,16 @@
 
 import json
 import re
+import sys
 
+from gradaccum.mnist import data
 import helpers
 from helpers import shell
 
 # These run in install_check.py, or are this suite, or are timings.
 ELSEWHERE = re.compile(
-    r'make (test|benchmark|notebooks)|benchmarks\.(speed|scaling)|FLAX')
+    r'make (test|benchmark|notebooks)|benchmarks|FLAX|FLAGS|cuda|tpu')
+FORKED = 'train.py', 'configs/default.py'
 
 
 def test_commands(repository):
@@ -26,12 +29,38 @@ def test_commands(repository):
     if 'main.py' in command and 'compare' not in command:
       command = command.partition('  #')[0]
       command += ' --config.dataset=sample --config.max_updates=2'
-    if command.startswith('tensorboard'):
-      command = command.replace('tensorboard', 'tensorboard --inspect', 1)
     shell(f'. .venv/bin/activate\n{command}', repository)
   rows = json.loads((workdir / 'compare.json').read_text())
   assert max(row['max_param_diff'] for row in rows) < 1e-5
 
+  (repository / 'digits.csv').write_text('label' + ',pixel' * 784 + ''.join(
+      f'\n{i % 10}' + f',{i}' * 784 for i in range(20)))
   for block in helpers.code_blocks('docs/reference.md', 'python'):
-    (repository / 'snippet.py').write_text(block)
-    shell('.venv/bin/python snippet.py', repository)
+    if 'import datasets' not in block:  # That one needs the network.
+      (repository / 'snippet.py').write_text(block)
+      shell('.venv/bin/python snippet.py', repository)
+  assert list(map(len, data.load(str(repository / 'digits.npz')))) == [18, 2]
+
+
+def test_the_fork(repository):
+  for diff in helpers.code_blocks('docs/forking.md', 'diff'):
+    old, new = (
+        ''.join(line[1:] for line in diff.splitlines(True) if line[0] != other)
+        for other in '+-')
+    [path] = [
+        path for path in map(repository.joinpath, FORKED)
+        if old in path.read_text()]
+    path.write_text(path.read_text().replace(old, new))
+  make_data, load = helpers.code_blocks('docs/forking.md', 'python')
+  helpers.python('-c', make_data, cwd=repository)
+  [commands] = helpers.code_blocks('docs/forking.md', 'sh')
+  out = shell(commands.replace('python', sys.executable), repository)
+  assert 'Resuming after update 10' in out and 'stock dropout' in out
+
+  workdir = repository / 'runs' / 'fork'
+  last = helpers.lines(workdir / 'metrics.jsonl')[-1]
+  assert last['test_top2'] >= last['test_accuracy'] > 0.2
+  assert last['train_top2'] > last['train_accuracy']
+  assert json.loads((workdir / 'config.json').read_text())['label_smoothing']
+  assert len(list(workdir.glob('*.png'))) == 4
+  assert len(helpers.python('-c', load, cwd=repository).stdout.split()) >= 5

@@ -1,9 +1,10 @@
-"""The real TFDS downloader, against a server on loopback."""
+"""Downloads and TFDS's real checks and cache, against a server on loopback."""
 
 import gzip
 import hashlib
 import http.server
 import os
+import signal
 import socket
 import threading
 import types
@@ -34,6 +35,7 @@ def mirror(tiny, monkeypatch):
             gzip.compress(helpers.idx(arrays[name]))
         for name, stem in formats.NAMES.items()}
   site = types.SimpleNamespace(files=files, fault=None, requests=0)
+  over = threading.Event()
 
   class Handler(http.server.BaseHTTPRequestHandler):
 
@@ -43,7 +45,11 @@ def mirror(tiny, monkeypatch):
       self.send_response(503 if site.fault == 'busy' else 200)
       self.send_header('Content-Length', str(len(body)))
       self.end_headers()
-      self.wfile.write(body[:-9] if site.fault == 'cut' else body)
+      self.wfile.write(body if site.fault in (None, 'page') else body[:-9])
+      if site.fault == 'ctrl-c':
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+      if site.fault in ('stall', 'ctrl-c'):
+        over.wait(60)
 
     def log_message(self, *_):
       pass
@@ -58,6 +64,7 @@ def mirror(tiny, monkeypatch):
     monkeypatch.setattr(download.tfds, 'builder_cls', lambda _: catalogue)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield site
+    over.set()
     server.shutdown()
 
 
@@ -80,6 +87,22 @@ def test_a_bad_download_is_never_cached(mirror, fault):
   assert len(data.load('mnist')[0]) == 40
 
 
+def test_a_stalled_download_is_given_up(mirror, monkeypatch):
+  mirror.fault = 'stall'
+  monkeypatch.setattr(download, 'STALL_SECONDS', 0.5)
+  with pytest.raises(InputError, match='stalled for 0.5 s'):
+    data.load('mnist')
+
+
+def test_one_ctrl_c_ends_a_stalled_download(mirror, tmp_path):
+  mirror.fault = 'ctrl-c'
+  before = set(threading.enumerate())
+  with pytest.raises(KeyboardInterrupt):
+    data.load('mnist')
+  assert all(thread.daemon for thread in set(threading.enumerate()) - before)
+  assert not helpers.snapshot(tmp_path)
+
+
 def test_files_put_by_hand_are_used_and_verified(mirror, tmp_path):
   manual = tmp_path / 'downloads' / 'manual' / 'mnist'
   manual.mkdir(parents=True)
@@ -96,7 +119,7 @@ def test_files_put_by_hand_are_used_and_verified(mirror, tmp_path):
     ('mnist', False), ('mnist', True), ('fashion_mnist', False),
     ('kmnist', False)])
 def test_without_a_network_it_names_the_ways_out(name, listens, monkeypatch):
-  monkeypatch.setattr(download, '_PATIENCE_SECONDS', 0.3)
+  monkeypatch.setattr(download, 'ANSWER_SECONDS', 0.3)
   with socket.socket() as proxy:  # It refuses, or never answers.
     proxy.bind(('127.0.0.1', 0))
     if listens:
@@ -112,7 +135,7 @@ def test_the_original_files_pass_tfdss_own_checksums(tmp_path, monkeypatch):
   original = helpers.ROOT.parent / 'shared' / 'mnist'
   if len(list(original.glob('*.gz'))) != 4:
     pytest.skip('needs the original MNIST files in ../shared/mnist')
-  monkeypatch.setattr(download, '_check_reachable', pytest.fail)
+  monkeypatch.setattr(download.requests, 'get', pytest.fail)
   (tmp_path / 'downloads' / 'manual').mkdir(parents=True)
   (tmp_path / 'downloads' / 'manual' / 'mnist').symlink_to(original)
   assert list(map(len, data.load('mnist'))) == [60_000, 10_000]

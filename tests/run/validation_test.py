@@ -1,5 +1,8 @@
 """Bad configs and flags get a cause and a remedy, and nothing is written."""
 
+import json
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -16,6 +19,8 @@ import train
 @pytest.mark.parametrize('overrides, message', [
     ({'accumulation': 'multistep'}, 'Did you mean multisteps'),
     ({'acum_steps': 2}, 'Did you mean accum_steps'),
+    ({'optimizer': 'adam'}, 'Did you mean adamw'),
+    ({'model': 'resnet'}, 'one of cnn, mlp'),
     ({'norm': 'layer'}, 'one of none, group, batch'),
     ({'batch_size': 0}, 'batch_size=0.*1 or more'),
     ({'batch_size': 1.5}, 'whole number'),
@@ -66,6 +71,7 @@ def test_every_key_is_checked():
     ('--config.accum_steps=10', 'batch_size=1280'),
     ('--config=quik', 'Did you mean quick'),
     ('--config=main.py', 'defines no get_config'),
+    ('--wrkdir=x', 'wrkdir'),
     ('--process_id=1', '--coordinator_address'),
     ('accum_steps=2', '--config.KEY=VALUE')])
 def test_bad_flags(tmp_path, flag, message):
@@ -76,6 +82,31 @@ def test_bad_flags(tmp_path, flag, message):
   assert message in result.stderr
   assert len(result.stderr.splitlines()) <= 2
   assert not list(tmp_path.iterdir())
+
+
+def test_own_keys_are_kept_and_missing_ones_take_their_defaults(tmp_path):
+  given = type(default.get_config())({'smoothing': 0.1, 'model': 'ResNet'})
+  config = validation.check(given, tmp_path, default.get_config())
+  assert config.to_dict() == default.get_config().to_dict() | given.to_dict()
+
+
+def test_help_lists_every_key_with_its_meaning():
+  out = helpers.python('main.py', '--help', check=False).stdout
+  for key in validation.KEYS:
+    assert re.search(rf'--config.{key}=\S+: \w', out), key
+
+
+def test_an_old_config_file_with_an_argument(tiny, tmp_path):
+  (tmp_path / 'mine.py').write_text(
+      'import ml_collections\n'
+      'def get_config(seed):\n'
+      '  return ml_collections.ConfigDict({"seed": int(seed), "mine": (1,)})')
+  helpers.python(
+      'main.py', f'--workdir={tmp_path}', f'--config={tmp_path}/mine.py:7',
+      '--config.dataset', tiny, '--config.max_updates=0',
+      '--config.trace_every=0', '--config.accumulation=none')
+  config = json.loads((tmp_path / 'config.json').read_text())
+  assert (config['seed'], config['mine'], config['momentum']) == (7, [1], 0.9)
 
 
 def test_running_out_of_memory_names_the_remedy():

@@ -13,7 +13,6 @@ import pytest
 from pytest import approx
 
 from gradaccum.errors import DivergedError
-from gradaccum.measure import memory
 from gradaccum.mnist import data
 from gradaccum.run import workdir
 import helpers
@@ -41,20 +40,47 @@ def test_console_is_quiet_and_narrow(run):
   ours = [line for line in run.out.splitlines() if str(run.path) not in line]
   assert max(map(len, ours)) <= 100
   assert '3 updates per epoch, the last of 8 examples' in run.out
-  assert '824,458 parameters' in run.out
+  assert '824,458 parameters' in run.out and 'noise' not in run.out
   assert re.findall(r'^update (\d+):', run.out, re.M) == ['1', '3']
   assert f'Test accuracy: {run.metrics[-1]["test_accuracy"]:.2%}' in run.out
 
 
 def test_first_table_can_be_checked_by_eye(run):
-  rows = re.findall(r'^ +\d/4 .*(?:waits|applied)$', run.out, re.M)[:4]
-  grad, mean, value = np.array([row.split()[5:8] for row in rows], float).T
-  rate = float(re.search(r'moves by (\S+) x its mean', run.out)[1])
-  assert mean == approx(grad.cumsum() / [1, 2, 3, 4], abs=1.5e-6)
-  assert value == approx([0, 0, 0, rate * mean[-1]], abs=1e-6)
-  assert abs(value[-1]) > 1e-4
-  assert [row.split()[-1] for row in rows] == ['waits'] * 3 + ['applied']
-  assert re.search('mini_step +gradient_step', run.out)
+  first = run.out.partition('MultiSteps')[0]
+  rows = [row.split() for row in re.findall(r'^ +\d/4 .*', first, re.M)]
+  gradient, accumulator, value = np.array([row[3:6] for row in rows], float).T
+  assert accumulator == approx(gradient.cumsum(), abs=2e-4)
+  assert not value.any()
+  mean = float(re.search(r'divide by +16 +\S+ +(\S+)', first)[1])
+  assert mean == approx(accumulator[-1] / 16, abs=1e-4)
+  rate, after = map(float, re.search(r'update +x (\S+) +(\S+)', first).groups())
+  assert after == approx(rate * mean, rel=0.05) and after
+  assert float(re.search(r'whole batch +16 +\S+ +(\S+)', first)[1]) == mean
+  assert "All 824,458 gradients match the whole batch's" in run.out
+
+
+def test_multisteps_shows_its_counters_and_zero_updates(run):
+  table = run.out.partition('moves the weight by\n')[2].splitlines()[:4]
+  _, mini, step, move = zip(*map(str.split, table), strict=True)
+  assert (mini, step) == (tuple('1230'), tuple('0001'))
+  assert [float(x) != 0 for x in move] == [False, False, False, True]
+
+
+def test_memory_is_measured_for_the_printed_updates(run):
+  for row in run.trace[:8]:
+    assert row['bytes_after_forward'] > row['bytes_before']
+    assert row['bytes_after_backward'] - row['bytes_before'] == 4 * 824_458
+  assert {row['bytes_before'] for row in run.trace[8:]} == {None}
+  assert run.trace[7]['difference'] < 1e-6  # The short superbatch.
+
+
+def test_reference_lists_every_field(run):
+  text = helpers.page('docs/reference.md')
+  stored = [
+      json.loads((run.path / name).read_text())
+      for name in ('memory.json', 'run.json')]
+  fields = {key for line in run.trace + run.metrics + stored for key in line}
+  assert [field for field in fields if f'`{field}`' not in text] == []
 
 
 def test_trace(run):
@@ -104,6 +130,7 @@ def test_memory_and_plots(run):
     assert (run.path / f'{name}.png').read_bytes().startswith(b'\x89PNG')
 
 
+@pytest.mark.usefixtures('small_model')
 def test_flipping_the_switch_keeps_the_earlier_run(tiny, tmp_path, caplog):
   (tmp_path / 'notes.txt').write_text('mine')
   (tmp_path / 'run_1').mkdir()
@@ -121,6 +148,7 @@ def test_flipping_the_switch_keeps_the_earlier_run(tiny, tmp_path, caplog):
   assert not [r for r in caplog.records if r.levelno >= logging.WARNING]
 
 
+@pytest.mark.usefixtures('small_model')
 def test_nothing_compiles_after_the_first_epoch(tiny, tmp_path, monkeypatch):
   compiled, at_each_test = [], []
   evaluate = train.evaluate
@@ -150,6 +178,7 @@ def test_other_options_and_a_batch_larger_than_the_data(
   model = train.train_and_evaluate(config, tmp_path)
   out, metrics = capsys.readouterr().out, lines(tmp_path / 'metrics.jsonl')
   assert out.count('BatchNorm takes its statistics') == 1
+  assert out.count('no weighted sum') == 1
   assert out.count('writes no TensorBoard events') == 1
   assert '\r' in out  # The progress bar.
   assert [m['examples'] for m in metrics] == [40] * 3
@@ -159,6 +188,7 @@ def test_other_options_and_a_batch_larger_than_the_data(
   assert gap(workdir.load_model(tmp_path), model) == 0
 
 
+@pytest.mark.usefixtures('small_model')
 def test_divergence_stops_the_run_and_is_not_saved(tiny, tmp_path):
   config = make_config(tiny, learning_rate=1e30, trace_every=0)
   with pytest.raises(DivergedError, match=r'update 2\b.*lower learning rate'):
@@ -166,9 +196,52 @@ def test_divergence_stops_the_run_and_is_not_saved(tiny, tmp_path):
   assert not list(tmp_path.glob('checkpoints/*'))
 
 
+@pytest.mark.usefixtures('small_model')
 def test_no_updates_and_missing_figures(tiny, tmp_path, capsys, monkeypatch):
-  monkeypatch.setattr(memory, 'peak_of', lambda *_: None)
+  monkeypatch.setattr(jax.stages.Compiled, 'memory_analysis', lambda _: None)
   model = train.train_and_evaluate(make_config(tiny, max_updates=0), tmp_path)
   assert not model.dense2.bias[...].any()
-  assert re.search(r'peak( +unavailable){3}', capsys.readouterr().out)
+  assert re.search(r'peak( +unavailable){2}', capsys.readouterr().out)
   assert json.loads((tmp_path / 'memory.json').read_text())['peak'] is None
+
+
+@pytest.mark.parametrize('name', helpers.SPLITTING)
+@pytest.mark.usefixtures('small_model')
+def test_watching_leaves_the_weights_alone(tiny, tmp_path, name):
+  traced, untraced = (
+      train.train_and_evaluate(make_config(
+          tiny, accumulation=name, batch_size=12, num_epochs=1, trace_every=n),
+          tmp_path)
+      for n in (1, 0))
+  assert gap(traced, untraced) == 0
+
+
+@pytest.mark.parametrize('sign, skipped', [
+    ('<12x784', 'the whole batch'), ('forward_pass', 'measuring the memory'),
+    ('grad_grad', 'tracing')])
+@pytest.mark.usefixtures('small_model')
+def test_watching_never_kills_a_run(
+    tiny, tmp_path, capsys, monkeypatch, sign, skipped):
+  def compile_(lowered, *args, real=jax.stages.Lowered.compile):
+    if sign in lowered.as_text():
+      raise jax.errors.JaxRuntimeError('INTERNAL: No valid config found!')
+    return real(lowered, *args)
+
+  monkeypatch.setattr(jax.stages.Lowered, 'compile', compile_)
+  config = make_config(tiny, num_epochs=1, batch_size=12)
+  train.train_and_evaluate(config, tmp_path)
+  assert f'Skipped {skipped}: INTERNAL' in capsys.readouterr().out
+  assert len(lines(tmp_path / 'metrics.jsonl')) == 1
+
+
+@pytest.mark.parametrize('rate, collapses', [
+    (1e-7, False), (0.05, False), (3.0, True)])
+@pytest.mark.usefixtures('small_model')
+def test_a_collapse_is_named_and_slow_learning_is_not(
+    tmp_path, capsys, rate, collapses):
+  train.train_and_evaluate(make_config(
+      'sample', learning_rate=rate, batch_size=32, num_epochs=1, trace_every=0),
+      tmp_path)
+  out = ' '.join(capsys.readouterr().out.split())
+  assert collapses == bool(re.search(
+      'collapsed.*Accumulation is not the cause.*Lower learning_rate', out))

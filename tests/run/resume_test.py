@@ -1,6 +1,8 @@
 """Stopping and resuming. Real kills are in slow/process_check.py."""
 
+import errno
 import json
+import os
 import shutil
 import signal
 
@@ -10,11 +12,12 @@ import optax
 import pytest
 
 from gradaccum import accumulation
-from gradaccum import report
 from gradaccum.errors import DivergedError
 from gradaccum.errors import InputError
+from gradaccum.mnist import data
 from gradaccum.run import checkpoints
 from gradaccum.run import interrupts
+from gradaccum.run import logs
 from gradaccum.run import workdir
 import helpers
 from helpers import gap
@@ -44,10 +47,14 @@ def test_resuming_equals_an_unbroken_run(tiny, copy, unbroken, monkeypatch):
   with (copy / 'trace.jsonl').open('a') as log:
     log.write('{"update": 5, "micro_step": 1}\n{"update": 5, "mi')
   config = make_config(tiny, resume=True)
-  with monkeypatch.context() as patch:  # Ctrl-C, as update 5 begins.
-    patch.setattr(
-        report.Reporter, 'before_update',
-        lambda _: signal.raise_signal(signal.SIGINT))
+
+  def interrupted(*args, batches=data.rest_of_epoch):
+    for superbatch in batches(*args):
+      yield superbatch
+      signal.raise_signal(signal.SIGINT)  # Ctrl-C, as update 5 ends.
+
+  with monkeypatch.context() as patch:
+    patch.setattr(data, 'rest_of_epoch', interrupted)
     with pytest.raises(KeyboardInterrupt):
       train.train_and_evaluate(config, copy)
   assert checkpoints.latest(copy / 'checkpoints') == 5
@@ -134,6 +141,43 @@ def test_format_version_1(stopped):
       *(f'epoch.{x}' for x in ('loss', 'correct', 'examples', 'seconds')),
       *(f'params.{layer}.{x}' for x in ('bias', 'kernel')
         for layer in ('conv1', 'conv2', 'dense1', 'dense2'))}
+
+
+def test_another_model_is_refused(tiny, copy, small_model):
+  refused(make_config(tiny, resume=True), copy, 'another model or optimizer')
+
+
+@pytest.mark.parametrize('name', [
+    'lr[0.1]/run', 'a*b? #%20', 'gs:', 'a.__lock', 'x.orbax-checkpoint-tmp'])
+def test_any_folder_name_saves_and_loads(tmp_path, name):
+  folder = tmp_path / name / 'checkpoints'
+  folder.parent.mkdir(parents=True)
+  state = accumulation.init(helpers.Weight(3.0), optax.sgd(1.0))
+  for updates in 1, 2, 3:
+    checkpoints.save(
+        folder, state._replace(updates=np.array(updates)), {'a/b': [1, 2]})
+  assert sorted(path.name for path in folder.iterdir()) == ['2', '3']
+  arrays = checkpoints.load(folder)
+  assert arrays['params.w'] == 3
+  assert checkpoints.epoch_sums(arrays) == {'a/b': [1, 2]}
+
+
+@pytest.mark.parametrize('where', ['before a save', 'in a save', 'in a log'])
+def test_a_full_disk_is_named_with_the_safe_checkpoint(
+    tiny, copy, where, monkeypatch):
+  def fail(*_, **__):
+    if where == 'in a log':
+      raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    raise ValueError('RESOURCE_EXHAUSTED: [OS error: No space left on device]')
+
+  full = shutil.disk_usage(copy)._replace(free=1000)
+  monkeypatch.setattr(*{
+      'before a save': (shutil, 'disk_usage', lambda _: full),
+      'in a save': (checkpoints, 'save', fail),
+      'in a log': (logs.Logs, 'append', fail)}[where])
+  with pytest.raises(InputError, match=r'disk is full.*checkpoints.4 is safe'):
+    train.train_and_evaluate(make_config(tiny, resume=True), copy)
+  assert checkpoints.load(copy / 'checkpoints')['updates'] == 4
 
 
 def test_non_finite_state_is_never_saved(tmp_path):

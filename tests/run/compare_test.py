@@ -4,9 +4,8 @@ import json
 
 from flax import nnx
 import jax
-import pytest
 
-from gradaccum.mnist import models
+from gradaccum import accumulation
 from gradaccum.run import compare
 import helpers
 from helpers import make_config
@@ -15,22 +14,21 @@ import train
 
 class Linear(nnx.Module):
 
-  def __init__(self):
+  def __init__(self, config, *_):
     self.dense = nnx.Linear(784, 10, rngs=nnx.Rngs(0))
+    self.norm = config.norm == 'batch'
+    if self.norm:
+      self.batch = nnx.BatchNorm(10, rngs=nnx.Rngs(0))
 
   def __call__(self, x, *_):
-    return self.dense(x.reshape(len(x), -1))
-
-
-@pytest.fixture(autouse=True)
-def _quick(monkeypatch):
-  monkeypatch.setattr(models, 'create', lambda _: Linear())
-  monkeypatch.setattr(compare, '_ROUNDS', 1)
+    x = self.dense(x.reshape(len(x), -1))
+    return self.batch(x) if self.norm else x
 
 
 def run(tiny, path, **overrides):
-  config = make_config(tiny, batch_size=64, **overrides)
-  rows = compare.run(config, path, train.loss_fn, train.create_optimizer)
+  config = make_config(tiny, **{'batch_size': 64, **overrides})
+  rows = compare.run(
+      config, path, train.loss_fn, train.create_optimizer, Linear)
   assert rows == json.loads((path / 'compare.json').read_text())
   return rows
 
@@ -48,6 +46,7 @@ def test_two_sweeps(tiny, tmp_path, capsys):
     assert sizes == [
         (row['batch_size'], row['accum_steps']) for row in rows
         if (row['sweep'], row['accumulation']) == (sweep, 'scan')]
+  assert 'more than rounding' not in out
   assert 'Accumulation saves memory here' in out
   assert ('accelerator' in out) == (jax.default_backend() == 'cpu')
   assert (tmp_path / 'compare.png').exists()
@@ -55,19 +54,26 @@ def test_two_sweeps(tiny, tmp_path, capsys):
   assert (tmp_path / 'run_1' / 'compare.json').read_text() == 'earlier'
 
 
-def test_rows_that_do_not_fit_say_so(tiny, tmp_path, capsys, monkeypatch):
-  rate = compare._rate
+def test_rows_that_do_not_fit_and_batchnorm_are_explained(
+    tiny, tmp_path, capsys, monkeypatch):
+  def exhausted(*args):
+    update = accumulation.loop(*args)
 
-  def exhausted(trial, state):
-    if trial.update.name == 'loop':
-      raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
-    return rate(trial, state)
+    def call(state, batch):
+      if not isinstance(state.updates, jax.core.Tracer):
+        raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
+      return update(state, batch)
 
-  monkeypatch.setattr(compare, '_rate', exhausted)
-  rows = run(tiny, tmp_path, memory_limit_mb=0.25)
+    return call
+
+  monkeypatch.setitem(accumulation.STRATEGIES, 'loop', exhausted)
+  rows = run(
+      tiny, tmp_path, batch_size=16, accum_steps=2, norm='batch',
+      memory_limit_mb=0.2)
   for row in rows:
-    fits = row['peak'] <= 2**18 and row['accumulation'] != 'loop'
+    fits = row['peak'] <= 0.2 * 2**20 and row['accumulation'] != 'loop'
     assert row['fits'] == fits == (row['examples_per_second'] is not None)
-  unfit = sum(not row['fits'] for row in rows)
-  assert capsys.readouterr().out.count("won't fit") == unfit < len(rows)
-  assert rows[0]['peak'] > 2**18
+  out, unfit = capsys.readouterr().out, sum(not row['fits'] for row in rows)
+  assert out.count("won't fit") == unfit < len(rows)
+  assert max(row['peak'] for row in rows) > 0.2 * 2**20
+  assert 'more than rounding. BatchNorm' in out

@@ -32,10 +32,11 @@ def test_convolution_forward_and_backward(shape):
       shape, (3, 3, shape[-1], 6))
 
 
-def test_pooling_forward_and_backward():
+@pytest.mark.parametrize('shape', [(2, 6, 4, 3), (2, 7, 5, 3)])
+def test_pooling_forward_and_backward(shape):
   assert_same(
       cpu_conv.avg_pool2x2, lambda x: nnx.avg_pool(x, (2, 2), (2, 2)),
-      (2, 6, 4, 3))
+      shape)
 
 
 @pytest.mark.parametrize('options', [

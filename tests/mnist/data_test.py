@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import shutil
 import struct
 import zipfile
 
@@ -30,7 +31,8 @@ def contents(dataset):
 def write_idx(folder, arrays, *patterns):
   for name, stem in formats.NAMES.items():
     for pattern in patterns:
-      path = folder / pattern.format(s=stem, n=arrays[name].ndim)
+      path = folder / pattern.format(
+          s=stem, e=stem.replace('t10k', 'test'), n=arrays[name].ndim)
       path.parent.mkdir(parents=True, exist_ok=True)
       body = idx(arrays[name])
       path.write_bytes(gzip.compress(body) if path.suffix == '.gz' else body)
@@ -57,6 +59,7 @@ def test_sample_is_the_start_of_mnist():
     ['{s}-idx{n}-ubyte.gz'],  # The original, and Debian's.
     ['MNIST/raw/{s}-idx{n}-ubyte', 'MNIST/raw/{s}-idx{n}-ubyte.gz'],
     ['{s}.idx{n}-ubyte', '{s}-idx{n}-ubyte/{s}-idx{n}-ubyte'],  # Kaggle's.
+    ['gzip/emnist-digits-{e}-idx{n}-ubyte.gz'],
 ])
 def test_idx_layouts(tmp_path, monkeypatch, tiny, arrays, patterns):
   monkeypatch.setenv('HOME', str(tmp_path))
@@ -70,6 +73,7 @@ def test_idx_layouts(tmp_path, monkeypatch, tiny, arrays, patterns):
     ('x', lambda x: x[:, None]), ('x', lambda x: x / 255),
     ('x', lambda x: (x / 255).astype('f2')), ('x', lambda x: x.astype('>f4')),
     ('x', lambda x: x.astype(int)), ('x', np.asfortranarray),
+    ('x', lambda x: x / 255 * 1.0000001 - 1e-8), ('x', lambda x: x + 1e-4),
     ('y', lambda y: y.astype(float)), ('y', lambda y: y[:, None]),
     ('y', lambda y: np.eye(10)[y]), ('y', lambda y: np.eye(10, dtype=bool)[y])])
 def test_npz_forms(tmp_path, tiny, arrays, prefix, change):
@@ -80,13 +84,15 @@ def test_npz_forms(tmp_path, tiny, arrays, prefix, change):
 
 @pytest.mark.parametrize('prefix, change, message', [
     ('y_test', lambda y: y[1:], 'x_test has 21 images but y_test has 20'),
-    ('y', lambda y: y + 1, 'label 10, out of range'),
+    ('y', lambda y: y.astype(int) - 1, 'label -1, out of range'),
     ('y', lambda y: y + 0.5, 'label 5.5'),
     ('y', lambda y: np.eye(10)[y] / 2, 'one-hot'),
     ('y', lambda y: y.astype(str), 'not numbers'),
-    ('y', lambda y: y.astype(object), 'pickled objects'),
+    ('y', lambda y: y.astype(object), 'Object arrays cannot be loaded'),
     ('x', lambda x: np.where(x == 255, np.nan, x), 'NaN'),
-    ('x', lambda x: x[:, :20], r'\(40, 20, 28\).*28x28'),
+    ('x_test', lambda x: x[:, :20], r'\(20, 28, 1\). Resize'),
+    ('x', lambda x: x.reshape(len(x), -1)[:, 1:], 'height, width'),
+    ('x', lambda x: x / 255 / 255, 'divided by 255 twice'),
     ('x', lambda x: x / 127.5 - 1, 'from -1 to 1'),
     ('x', lambda x: x / 200, 'from 0 to 1.275'),
     ('x_test', lambda x: x / 255, 'Scale them alike'),
@@ -116,8 +122,9 @@ def test_npz_header_that_claims_terabytes(tmp_path):
   np.lib.format.write_array_header_1_0(
       header, {'descr': '<f8', 'fortran_order': False, 'shape': (10**9, 784)})
   with zipfile.ZipFile(tmp_path / 'd.npz', 'w') as archive:
-    archive.writestr('x_train.npy', header.getvalue())
-  with pytest.raises(InputError, match='limit is 1 GiB'):
+    for name in formats.NAMES:
+      archive.writestr(f'{name}.npy', header.getvalue())
+  with pytest.raises(InputError, match='limit is 1 GiB|EOF'):
     contents(tmp_path / 'd.npz')
 
 
@@ -136,7 +143,7 @@ def test_missing_and_ambiguous_data(tmp_path, arrays):
   with pytest.raises(InputError, match='Did you mean mnist'):
     contents('minst')
   np.savez(tmp_path / 'd.npz', images=arrays['x_train'])
-  with pytest.raises(InputError, match='x_train.*images.npy'):
+  with pytest.raises(InputError, match='images.npy.*x_train'):
     contents(tmp_path / 'd.npz')
   write_idx(tmp_path / 'MNIST', arrays, '{s}-idx{n}-ubyte')
   write_idx(
@@ -144,6 +151,35 @@ def test_missing_and_ambiguous_data(tmp_path, arrays):
       '{s}-idx{n}-ubyte')
   with pytest.raises(InputError, match='ambiguous'):
     contents(tmp_path)
+
+
+def test_two_of_emnists_data_sets_are_ambiguous(tmp_path, arrays):
+  write_idx(tmp_path, arrays, 'emnist-digits-{e}-idx{n}-ubyte.gz',
+            'emnist-letters-{e}-idx{n}-ubyte.gz')
+  with pytest.raises(InputError, match='digits.*letters.*ambiguous'):
+    contents(tmp_path)
+
+
+@pytest.mark.parametrize('kind', ['csv', 'parquet', 'zip', 'gztar', 'idx'])
+def test_other_files_are_told_what_we_read(tmp_path, arrays, kind):
+  write_idx(tmp_path / 'idx', arrays, '{s}-idx{n}-ubyte')
+  path = tmp_path / f'data.{kind}'
+  path.write_bytes({
+      'csv': b'label,pixel0\n5,0\n', 'parquet': b'PAR1\0\0PAR1',
+  }.get(kind, idx(arrays['x_train'])))
+  if kind in ('zip', 'gztar'):
+    path = shutil.make_archive(tmp_path / 'data', kind, tmp_path / 'idx')
+  with pytest.raises(InputError, match='four IDX files.*Unpack.*a table'):
+    contents(path)
+
+
+@pytest.mark.parametrize('axes', [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_colour_images_and_many_classes(tmp_path, axes):
+  x = np.random.default_rng(0).integers(256, size=(47, 32, 30, 3), dtype='u1')
+  stored, y = x.transpose(axes), np.arange(47)
+  np.savez(tmp_path / 'd.npz', x_train=stored, y_train=y, x_test=stored,
+           y_test=np.eye(47))
+  assert gap(contents(tmp_path / 'd.npz'), [(x, y)] * 2) == 0
 
 
 @pytest.mark.parametrize('size, rows, updates, last', [

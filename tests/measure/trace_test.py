@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from gradaccum.measure import trace
-from gradaccum.run import tables
 
 
 def rows(rng, counts):
@@ -26,5 +25,4 @@ def test_noise_scale(counts):
 
 
 def test_noise_scale_is_unavailable_at_k_1():
-  value = trace.NoiseScale().add(rows(np.random.default_rng(0), [32]))
-  assert 'unavailable' in tables.noise_scale(value)
+  assert trace.NoiseScale().add(rows(np.random.default_rng(0), [32])) is None

@@ -1,0 +1,263 @@
+"""`value_and_grad`, on the models and optimizers that people already have."""
+
+import collections
+import pathlib
+import shutil
+
+from flax import linen
+from flax import nnx
+from flax.training import train_state
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+from gradaccum import gradient
+from gradaccum import value_and_grad
+import helpers
+from helpers import gap
+from helpers import gradients
+from helpers import linear_loss
+from helpers import plain_loss
+from helpers import Weight
+
+X = np.random.default_rng(0).normal(size=(8, 3)).astype('f')
+both_ways = pytest.mark.parametrize('scanned', [True, False])
+
+
+def accumulate(scanned, loss_fn, k, model, superbatch, *args, **options):
+  """With k, or without it on the same micro-batches."""
+  if not scanned:
+    batches = gradient.split(superbatch, k)
+    superbatch = [
+        jax.tree.map(lambda x, i=i: x[i], batches) for i in range(k)]
+  return value_and_grad(loss_fn, k if scanned else None, **options)(
+      model, superbatch, *args)
+
+
+def squares(model, x):
+  return (model(x)**2).sum(), len(x), ()
+
+
+@both_ways
+@pytest.mark.parametrize('g, count, mean', [
+    ([1, 2, 3, 4], None, 2.5), ([8, 99, 0, 0], [1, 0, 1, 2], 2),
+    ([4, 8], [0.125, 0.375], 7), ([np.nan, 3], [0, 1], 3),
+    ([np.nan, 3], [0, 0], 0)])
+def test_sums_are_divided_once_by_the_count(scanned, g, count, mean):
+  (loss, _), grads = accumulate(
+      scanned, linear_loss, 2, Weight(1.0), gradients(g, count))
+  assert (loss, grads['w'][...]) == (mean, mean)
+
+
+@both_ways
+def test_bfloat16_is_summed_in_float32_and_comes_back_as_it_was(scanned):
+  _, grads = accumulate(
+      scanned, plain_loss, 300, jnp.bfloat16(0), np.ones(300, jnp.bfloat16))
+  assert (grads, grads.dtype) == (1, jnp.bfloat16)
+
+
+@both_ways
+def test_float64_stays_float64(scanned):
+  with helpers.x64():
+    _, grads = accumulate(
+        scanned, plain_loss, 3, jnp.float64(0), np.array([1, 1, 1 + 1e-12]))
+    assert float(grads) == approx(1 + 1e-12 / 3, abs=1e-15)
+
+
+@both_ways
+@pytest.mark.parametrize('jit', [nnx.jit, lambda f: f])
+def test_nnx_optimizer_with_tied_weights(scanned, jit):
+  def make():
+    layer = nnx.Linear(3, 3, rngs=nnx.Rngs(0))
+    return nnx.Sequential(layer, nnx.tanh, layer)
+
+  @jit
+  def update(model, optimizer):
+    optimizer.update(model, accumulate(scanned, squares, 4, model, X)[1])
+
+  model = make()
+  update(model, nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param))
+  whole = nnx.grad(lambda m: squares(m, X)[0] / 8)(make())
+  assert gap(nnx.state(model), optax.tree.sub(nnx.state(make()), whole)) < 1e-6
+
+
+@both_ways
+@pytest.mark.parametrize('jit', [jax.jit, lambda f: f])
+def test_linen_train_state(scanned, jit):
+  net = linen.Dense(2)
+  state = train_state.TrainState.create(
+      apply_fn=net.apply, params=net.init(jax.random.key(0), X),
+      tx=optax.sgd(1.0))
+
+  def loss_fn(params, x):
+    return squares(lambda x: net.apply(params, x), x)
+
+  new = jit(lambda state: state.apply_gradients(
+      grads=accumulate(scanned, loss_fn, 4, state.params, X)[1]))(state)
+  whole = jax.grad(lambda p: loss_fn(p, X)[0] / 8)(state.params)
+  assert gap(new.params, optax.tree.sub(state.params, whole)) < 1e-6
+  assert gap(new.params, state.params) > 0.1
+
+
+@pytest.mark.parametrize('pack', [
+    lambda z, a: (z, [a]), lambda z, a: collections.OrderedDict(z=z, a=a),
+    collections.namedtuple('Unsorted', 'z a'),
+    lambda z, a: linen.FrozenDict(a=z, b={'c': a})])
+def test_gradients_are_shaped_like_any_pytree(pack):
+  def loss_fn(weights, g):
+    z, a = jax.tree.leaves(weights)
+    return (g * (z + 10 * a)).sum(), len(g), ()
+
+  _, grads = value_and_grad(loss_fn, 2)(pack(1.0, 1.0), np.float32([1, 3]))
+  assert grads == pack(2, 20)
+
+
+@both_ways
+@pytest.mark.parametrize('jit', [nnx.jit, lambda f: f])
+def test_batchnorm_advances_in_place_and_skips_padding(scanned, jit):
+  model = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
+  batch = np.float32([[0], [2], [10], [12], [7], [7]]), np.arange(6) < 4
+
+  def loss_fn(model, batch):
+    return model(batch[0]).sum(), batch[1].sum(), ()
+
+  jit(lambda model: accumulate(scanned, loss_fn, 3, model, batch))(model)
+  assert model.mean[0] == approx(1.19)
+
+
+@both_ways
+@pytest.mark.parametrize('rngs_as_argument', [False, True])
+def test_stock_dropout_draws_a_new_mask_each_time(scanned, rngs_as_argument):
+  def loss_fn(model, x, rngs):
+    y = model.layers[1](model.layers[0](x), rngs=rngs)
+    return y.sum(), 1, y != 0
+
+  def masks(seed):
+    rngs = nnx.Rngs(seed)
+    own, passed = (None, rngs) if rngs_as_argument else (rngs, None)
+    model = nnx.Sequential(
+        nnx.Linear(1, 64, rngs=nnx.Rngs(0)), nnx.Dropout(0.5, rngs=own))
+    return [
+        np.array(mask).tobytes() for _ in range(2) for mask in
+        accumulate(scanned, loss_fn, 4, model, np.ones((4, 1)), passed)[0][1]]
+
+  assert masks(0) == masks(0)
+  assert len({*masks(0), *masks(1)}) == 16
+
+
+class Adapted(nnx.Module):
+
+  def __init__(self, dtype, size=()):
+    self.adapter = nnx.LoRAParam(jnp.zeros(()))
+    self.base = nnx.Param(jnp.ones(size, dtype))
+
+
+def adapted_loss(model, x):
+  return (3 * model.adapter[...] + 4 * model.base[...].max()) * x.sum(), 1, ()
+
+
+@both_ways
+@pytest.mark.parametrize('dtype', [jnp.float32, jnp.bfloat16, jnp.int8])
+def test_frozen_weights_get_no_gradient_and_do_not_count_in_clipping(
+    scanned, dtype):
+  model = Adapted(dtype)
+  tx = optax.chain(optax.clip_by_global_norm(1.0), optax.sgd(1.0))
+  _, grads = accumulate(
+      scanned, adapted_loss, 2, model, np.ones(2, 'f'), wrt=nnx.LoRAParam)
+  assert list(grads) == ['adapter']
+  nnx.Optimizer(model, tx, wrt=nnx.LoRAParam).update(model, grads)
+  assert (model.adapter[...], model.base[...]) == (-1, 1)
+
+
+def test_nothing_is_kept_for_frozen_weights():
+  def needs(wrt):
+    sizes = jax.jit(value_and_grad(adapted_loss, 2, wrt=wrt)).lower(
+        Adapted(jnp.float32, 2**18), np.ones(2, 'f')).compile().memory_analysis()
+    return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
+
+  assert needs(nnx.LoRAParam) < 2**17 < 2**20 < needs(nnx.Param)
+
+
+def test_wrt_sees_the_models_own_paths():
+  _, grads = value_and_grad(squares, 2, wrt=lambda path, _: path == ('bias',))(
+      nnx.Linear(3, 1, rngs=nnx.Rngs(0)), X)
+  assert list(grads) == ['bias']
+
+
+def test_a_generator_is_read_once_and_each_shape_is_traced_once():
+  shapes = []
+
+  def loss_fn(w, g):
+    shapes.append(g.shape)
+    return plain_loss(w, g)
+
+  for _ in range(2):
+    batches = (np.float32(g) for g in ([1], [2, 3], [4, 5]))
+    assert value_and_grad(loss_fn)(jnp.zeros(()), batches)[1] == 3
+  assert shapes == [(1,), (2,)]
+
+
+@both_ways
+def test_extra_arguments_reach_every_micro_step_whole(scanned):
+  def loss_fn(w, x, table, mode):
+    assert mode == 'train'
+    return w * table.sum() * len(x), len(x), ()
+
+  table = np.float32([1, 2, 3, 4])
+  assert accumulate(scanned, loss_fn, 2, 0.0, X[:4], table, 'train')[1] == 10
+
+
+@both_ways
+def test_aux_is_stacked_in_its_own_dtype(scanned):
+  (_, aux), _ = accumulate(
+      scanned, lambda w, g: (*plain_loss(w, g)[:2], {'max': g.max()}), 2, 0.0,
+      np.int8([1, 5, 2, 3]))
+  assert (aux['max'].tolist(), aux['max'].dtype) == ([5, 3], np.int8)
+
+
+def test_temporaries_stay_flat_as_k_grows():
+  model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+  small, large = (
+      jax.jit(value_and_grad(squares, k)).lower(
+          model, np.zeros((k * 256, 32), 'f')).compile().memory_analysis()
+      for k in (2, 32))
+  assert large.temp_size_in_bytes == approx(small.temp_size_in_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize('result', [
+    lambda x: x, lambda x: (x, {}), lambda x: (x, jnp.ones(2), {})])
+def test_a_loss_without_its_count_is_refused(result):
+  with pytest.raises(TypeError, match='loss_fn must return.*count'):
+    value_and_grad(lambda w, g: result(w * g.sum()), 2)(0.0, X)
+
+
+@pytest.mark.parametrize('k, superbatch, message', [
+    (2, {'x': X, 'scale': 2.0}, r"superbatch\['scale'\].*extra argument"),
+    (2, {'x': X, 'table': X[:4]}, r"superbatch\['table'\].*extra argument"),
+    (3, X, 'multiple of k'), (0, X, 'k = 0'),
+    (None, X, 'give k'), (None, {'x': X}, 'give k'), (None, (X, X), 'give k'),
+    (None, iter([]), 'at least one')])
+def test_a_superbatch_of_the_wrong_kind_is_refused(k, superbatch, message):
+  with pytest.raises(ValueError, match=message):
+    value_and_grad(plain_loss, k)(0.0, superbatch)
+
+
+@pytest.mark.parametrize('model, wrt', [
+    (Weight(), nnx.LoRAParam), ({}, nnx.Param), ({'w': 1.0}, nnx.LoRAParam)])
+def test_nothing_to_train_is_refused(model, wrt):
+  with pytest.raises(ValueError, match='Nothing to train.*wrt'):
+    value_and_grad(linear_loss, 1, wrt=wrt)(model, gradients([1]))
+
+
+def test_the_file_is_short_and_works_alone(tmp_path):
+  assert len(pathlib.Path(gradient.__file__).read_text().splitlines()) <= 150
+  shutil.copy(gradient.__file__, tmp_path)
+  code = (
+      'import sys, numpy, gradient\n'
+      'f = gradient.value_and_grad(lambda w, g: (w * g.sum(), len(g), ()), 2)\n'
+      'print(f(0.0, numpy.arange(4.0))[1], "gradaccum" in sys.modules)')
+  result = helpers.python('-c', code, cwd=tmp_path, PYTHONPATH='')
+  assert result.stdout == '1.5 False\n'

@@ -1,0 +1,161 @@
+"""`watch`, on models that are not ours."""
+
+import re
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from pytest import approx
+
+from gradaccum import watch
+import helpers
+from helpers import gap
+from helpers import gradients
+from helpers import linear_loss
+from helpers import plain_loss
+
+X = np.random.default_rng(0).normal(size=(512, 8)).astype('f')
+
+
+def network(*middle):
+  rngs = nnx.Rngs(0)
+  return nnx.Sequential(
+      nnx.Linear(8, 256, rngs=rngs), *middle, nnx.tanh,
+      nnx.Linear(256, 1, rngs=rngs))
+
+
+def loss_fn(model, x):
+  return ((model(x) - 1)**2).sum(), len(x), ()
+
+
+@pytest.fixture(scope='module')
+def report():
+  return watch(loss_fn, network(), X, 4)
+
+
+def test_the_table_adds_up_by_eye():
+  batch = gradients([8, 99, 1, 3], count=[1, 0, 1, 1])
+  report = watch(linear_loss, helpers.Weight(2.0), batch, 2, learning_rate=0.5)
+  lines = [line.split() for line in str(report).splitlines()]
+  assert [line[:6] for line in lines[3:5]] == [
+      ['1/2', '1', '16.0000', '+8.0000', '+8.0000', '2.0000'],
+      ['2/2', '2', '4.0000', '+4.0000', '+12.0000', '2.0000']]
+  assert lines[5] == ['divide', 'by', '3', '8.0000', '+4.0000']
+  assert lines[6] == ['update', 'x', '-0.5', '0.0000']
+  assert lines[7][:5] == ['whole', 'batch', '3', '8.0000', '+4.0000']
+
+
+def test_rows_and_difference(report):
+  whole = nnx.grad(lambda m: loss_fn(m, X)[0] / 512)(network())
+  flat = np.concatenate([np.ravel(x) for x in jax.tree.leaves(whole)])
+  assert report.rows[-1]['accum_norm'] == approx(np.linalg.norm(flat), rel=1e-5)
+  assert abs(report.rows[-1]['watched_mean']) == approx(abs(flat).max(), 1e-5)
+  assert 0 < report.difference < 1e-6
+  assert "All 2,561 gradients match the whole batch's" in str(report)
+  assert max(map(len, str(report).splitlines())) <= 100
+
+
+def test_memory_rises_with_the_activations_and_falls_after(report):
+  def rise(row, when):
+    return row[f'bytes_after_{when}'] - row['bytes_before']
+
+  first, whole = report.rows[0], report.rows[-1]['whole_batch']
+  assert rise(first, 'forward') >= 128 * 256 * 4
+  assert rise(whole, 'forward') == approx(4 * rise(first, 'forward'), rel=0.01)
+  assert rise(first, 'backward') == 4 * 2561  # The gradient.
+  assert first['bytes_before'] - whole['bytes_before'] == 4 * 2561
+  assert len({row['bytes_after_forward'] for row in report.rows}) == 1
+
+
+def test_weights_are_not_counted_as_activations():
+  model = nnx.Sequential(
+      nnx.Linear(8, 512, rngs=nnx.Rngs(0)),
+      nnx.LoRALinear(512, 512, lora_rank=1, rngs=nnx.Rngs(0)),
+      nnx.Linear(512, 512, rngs=nnx.Rngs(0)))
+  report = watch(loss_fn, model, X[:4], 2, wrt=nnx.LoRAParam)
+  row = report.rows[0]
+  assert row['bytes_after_forward'] - row['bytes_before'] < 2**16
+  assert 'lora_b' in report.weight  # That of lora_a starts at 0.
+
+
+def test_the_picture(report, tmp_path):
+  split, whole = (axes.lines[0].get_ydata() for axes in report.plot().axes)
+  assert (len(split), len(whole)) == (12, 3) and max(whole) > 3 * max(split)
+  watch(plain_loss, 0.0, X[:4, 0], 2, picture=tmp_path / 'a.png')
+  assert (tmp_path / 'a.png').read_bytes().startswith(b'\x89PNG')
+
+
+def test_it_changes_nothing_and_explains_batchnorm():
+  def make():
+    rngs = nnx.Rngs(0)
+    return network(nnx.BatchNorm(256, rngs=rngs), nnx.Dropout(0.1, rngs=rngs))
+
+  def arrays(model):
+    return nnx.state(model, nnx.Not(nnx.RngKey))
+
+  model = make()
+  report = watch(loss_fn, model, X[:32], 4)
+  assert gap(arrays(model), arrays(make())) == 0
+  assert report.difference > 0.01 and 'BatchNorm' in str(report)
+  assert 'match' not in str(report)
+
+
+def test_it_explains_a_mean_where_a_sum_was_due():
+  report = watch(
+      lambda m, x: (loss_fn(m, x)[0] / len(x), len(x), ()), network(), X, 4)
+  assert report.difference == approx(3, rel=1e-4)
+  assert 'a mean where a sum is due' in ' '.join(str(report).split())
+
+
+def test_a_plain_pytree_a_stream_and_extra_arguments():
+  report = watch(
+      lambda p, g, scale: plain_loss(p['a'][1] * scale, g), {'a': jnp.ones(2)},
+      (np.float32(g) for g in ([1], [2, 3], [4, 5])), None, 2.0)
+  assert (report.weight, report.difference) == ('a[1]', approx(0, abs=1e-7))
+  assert [row['watched_accumulator'] for row in report.rows] == [2, 12, 30]
+
+
+def test_different_lengths_have_no_whole_batch():
+  report = watch(plain_loss, 0.0, [X[:2, :3], X[:2]])
+  assert report.difference is None and 'different lengths' in str(report)
+
+
+def test_a_chosen_weight_and_wrong_ones():
+  model = nnx.Linear(8, 2, rngs=nnx.Rngs(0))
+  report = watch(loss_fn, model, X, 2, weight='kernel[7, 1]')
+  assert report.value_before == model.kernel[7, 1]
+  for weight, message in ('w', 'bias, kernel'), ('bias[2]', r'shape \(2,\)'):
+    with pytest.raises(ValueError, match=message):
+      watch(loss_fn, model, X, 2, weight=weight)
+
+
+def test_what_is_over_the_limit_is_skipped(report):
+  limit = report.rows[-1]['whole_batch']['bytes_after_forward'] / 2**20 - 0.01
+  limited = watch(loss_fn, network(), X, 4, memory_limit_mb=limit)
+  assert limited.difference is None and limited.rows[0]['bytes_before']
+  assert re.search('Skipped the whole batch.*memory_limit_mb', str(limited))
+  limited = watch(loss_fn, network(), X, 4, memory_limit_mb=0.01)
+  assert limited.rows[0]['bytes_before'] is None
+  assert limited.rows[0]['grad_norm'] == report.rows[0]['grad_norm']
+
+
+def test_a_whole_batch_that_fails_in_any_way_is_skipped():
+  def fragile(w, g):
+    if len(g) > 2:
+      raise jax.errors.JaxRuntimeError('INTERNAL: Autotuning failed')
+    return plain_loss(w, g)
+
+  assert 'whole batch: INTERNAL' in str(watch(fragile, 0.0, X[:4, 0], 2))
+
+
+def test_many_micro_steps_are_cut_short():
+  report = watch(plain_loss, 0.0, X[:64, 0], 64)
+  assert len(report.rows) == 64 and len(str(report).splitlines()) < 22
+  assert '1/64' in str(report) and '64/64' in str(report)
+
+
+def test_zero_gradients_prove_nothing():
+  report = watch(plain_loss, 0.0, np.zeros(4, 'f'), 2)
+  assert report.difference is None and 'proves nothing' in str(report)

@@ -1,0 +1,105 @@
+"""The first edits that people make. slow/manual_check.py runs the docs' fork."""
+
+from clu import metrics
+import flax
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+from configs import default
+from gradaccum import run
+from gradaccum.errors import InputError
+from gradaccum.run import workdir
+from helpers import gap
+from helpers import lines
+from helpers import make_config
+import train
+
+
+def create_model(config, image_shape, num_classes):
+  rngs = nnx.Rngs(config.seed)
+  return nnx.Sequential(
+      nnx.Linear(np.prod(image_shape), 8, rngs=rngs),
+      nnx.Dropout(0.2, rngs=rngs), nnx.Linear(8, num_classes, rngs=rngs))
+
+
+def loss_fn(model, batch):
+  mask, labels = batch['mask'], batch['label']
+  logits = model(batch['image'].reshape(len(mask), -1) / 255)
+  losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+  sums = {'even': (labels % 2 == 0).sum(where=mask),
+          'pair': jnp.array([1, 2]) * mask.sum()}
+  return losses.sum(where=mask), mask.sum(), sums
+
+
+@pytest.fixture(scope='module')
+def colours(tmp_path_factory):
+  """47 classes of 9 x 10 colour images."""
+  path = tmp_path_factory.mktemp('data') / 'colours.npz'
+  x = np.random.default_rng(0).integers(256, size=(47, 9, 10, 3), dtype='u1')
+  np.savez(path, x_train=x, y_train=range(47), x_test=x[:5], y_test=range(5))
+  return str(path)
+
+
+def weights(model):
+  return nnx.state(model, nnx.Param)
+
+
+def test_own_model_with_stock_dropout_and_a_dict_of_metrics(
+    colours, tmp_path, monkeypatch, capsys):
+  monkeypatch.setattr(train, 'create_model', create_model)
+  monkeypatch.setattr(train, 'loss_fn', loss_fn)
+  unbroken = train.train_and_evaluate(make_config(colours), tmp_path / 'a')
+  out = capsys.readouterr().out
+  assert 'one weight, layers.2.bias[3]' in out and 'dropout' in out
+  for limit in 4, -1:
+    model = train.train_and_evaluate(
+        make_config(colours, resume=True, max_updates=limit), tmp_path)
+  assert gap(weights(model), weights(unbroken)) == 0
+  assert gap(weights(train.load_model(tmp_path)), weights(model)) == 0
+  last = lines(tmp_path / 'metrics.jsonl')[-1]
+  assert (last['train_even'], last['test_even']) == approx((24 / 47, 3 / 5))
+  assert last['train_pair'] == [1, 2]
+  assert len(list(tmp_path.glob('*.png'))) == 3
+  with pytest.raises(InputError, match='train.load_model'):
+    workdir.load_model(tmp_path)
+
+
+def test_the_cnn_takes_its_sizes_from_the_data(colours, tmp_path):
+  config = make_config(colours, max_updates=1, trace_every=0)
+  train.train_and_evaluate(config, tmp_path)
+  logits = jax.eval_shape(workdir.load_model(tmp_path), jnp.ones((2, 9, 10, 3)))
+  assert logits.shape == (2, 47)
+
+
+@pytest.mark.usefixtures('small_model')
+def test_a_new_key_takes_its_default_and_is_compared(tiny, tmp_path, monkeypatch):
+  old = make_config(tiny, max_updates=1, trace_every=0, resume=True)
+  train.train_and_evaluate(old, tmp_path)
+  defaults = default.get_config()
+  defaults.widths = 1, 2
+  changed = make_config(tiny, resume=True, widths=(3,))
+  monkeypatch.setattr(default, 'get_config', lambda: defaults)
+  with pytest.raises(InputError, match=r'widths \(was \[1, 2\], now \[3\]'):
+    train.train_and_evaluate(changed, tmp_path)
+  train.train_and_evaluate(old, tmp_path)
+  assert 'widths' in (tmp_path / 'config.json').read_text()
+
+
+def test_metrics_of_every_kind_are_kept():
+  @flax.struct.dataclass
+  class Both(metrics.Collection):
+    spread: metrics.Std.from_output('x')
+    mean: metrics.Average.from_output('x')
+
+  def score(x):
+    x = jnp.float32(x)
+    return x.sum(), len(x), {
+        'clu': Both.single_from_model_output(x=x), 'loss': 2 * x.sum()}
+
+  assert run.means([score([1]), score([3, 5, 7])]) == approx({
+      'loss': 4, 'metric_loss': 8, 'clu.mean': 4, 'clu.spread': 5**0.5})
