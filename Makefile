@@ -37,7 +37,10 @@ notebooks: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/slow/notebook_check.py
 
 benchmark: $(VENV)/.run
+	$(BIN)/python -m pip install -q $(PIP_FLAGS) -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.transformer
+	$(BIN)/python -m benchmarks.waiting
 
 $(BASE):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradaccum needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -78,7 +78,7 @@ def evaluate(
   """Puts the model in eval mode and scores every example, `rows` at a time."""
   model.eval()
   score = jax.jit(parallel.shared(loss_fn))  # Shared among the devices.
-  return runs.means([score(model, batch) for batch in data.batches(split, rows)])
+  return runs.means([score(model, x) for x in data.batches(split, rows)])
 
 
 def train_and_evaluate(

@@ -14,7 +14,7 @@ from gradaccum import accumulation
 from gradaccum.measure import memory
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import tables
+from gradaccum.measure import tables
 import train
 
 ROWS = 32

@@ -1,4 +1,4 @@
-"""Times what should be short or flat: start-up, long runs, and compiling.
+"""Times what should be flat: long runs, and compiling.
 
   python -m benchmarks.scaling
 """
@@ -22,21 +22,18 @@ from gradaccum.run import logs
 import train
 
 
-def run(epochs: int) -> tuple[float, float, float]:
-  """Returns seconds to the first table, examples/s, and peak resident MiB."""
+def run(epochs: int) -> tuple[float, float]:
+  """Returns examples/s, and peak resident MiB."""
   with tempfile.TemporaryDirectory() as workdir:
-    start = time.perf_counter()
     process = subprocess.Popen(
         [sys.executable, train.__file__.replace('train.py', 'main.py'),
          '--config=quick', f'--config.num_epochs={epochs}',
-         f'--workdir={workdir}'], stdout=subprocess.PIPE, text=True)
-    [first_table] = [
-        time.perf_counter() - start
-        for line in process.stdout or () if line.startswith('update 1:')]
+         f'--workdir={workdir}'], stdout=subprocess.DEVNULL,
+        env=os.environ | {'JAX_ENABLE_COMPILATION_CACHE': 'false'})
     peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024  # Linux counts KiB.
     lines = logs.read_lines(pathlib.Path(workdir, 'metrics.jsonl'))
     rate = statistics.median(line['examples_per_second'] for line in lines)
-  return first_table, rate, peak
+  return rate, peak
 
 
 def compile_seconds(name: str, k: int) -> float:
@@ -52,9 +49,9 @@ def compile_seconds(name: str, k: int) -> float:
 
 def main() -> None:
   for epochs in 2, 20, 2:
-    seconds, rate, peak = run(epochs)
-    print(f'{epochs} epochs: first table after {seconds:.1f} s, '
-          f'{rate:,.0f} examples/s, {peak:,.0f} MiB resident at most')
+    rate, peak = run(epochs)
+    print(f'{epochs} epochs: {rate:,.0f} examples/s, '
+          f'{peak:,.0f} MiB resident at most')
   for name in 'scan', 'multisteps':
     ratio = statistics.median(
         compile_seconds(name, 128) / compile_seconds(name, 2) for _ in range(5))

@@ -23,15 +23,18 @@ import jax
 import numpy as np
 import optax
 
+from benchmarks import pairs
+from benchmarks import pytorch_loop
+from benchmarks.pytorch_loop import BATCH
+from benchmarks.pytorch_loop import K
 from configs import default
 from gradaccum import accumulation
 from gradaccum.mnist import data
 from gradaccum.mnist import models
 from gradaccum.run import logs
-from gradaccum.run import tables
+from gradaccum.measure import tables
 import train
 
-BATCH, K = 128, 4
 EXAMPLES = default.get_config().trace_every * BATCH  # A turn holds one trace.
 FLOP_PER_EXAMPLE = 27.4e6
 Turn = Callable[[], float]  # Works for a while; returns examples per second.
@@ -100,29 +103,6 @@ def stock(split: data.Split, name: str) -> Turn:
   return timed(lambda: update(first, batch), BATCH)
 
 
-def pytorch(split: data.Split) -> Turn:
-  torch = importlib.import_module('torch')
-  nn, channels_last = torch.nn, torch.channels_last
-  model = nn.Sequential(
-      nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2),
-      nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(),
-      nn.Linear(3136, 256), nn.ReLU(), nn.Linear(256, 10),
-  ).to(memory_format=channels_last)
-  optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
-  images = torch.tensor(split.images).permute(0, 3, 1, 2)
-  labels = torch.tensor(split.labels).long()
-
-  def epoch() -> None:
-    for superbatch in torch.randperm(len(split)).split(BATCH):
-      optimizer.zero_grad()
-      for rows in superbatch.chunk(K):
-        x = (images[rows] / 255).contiguous(memory_format=channels_last)
-        (nn.functional.cross_entropy(model(x), labels[rows]) / K).backward()
-      optimizer.step()
-
-  return timed(epoch, len(split))
-
-
 def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
   """Returns each contender's examples per second, in each round."""
   sample = data.load('sample')[0]
@@ -140,7 +120,7 @@ def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
       f'{name}, stock convolution': stock(split, name)
       for name in ('loop', 'scan', 'optax.microbatch')}
   if importlib.util.find_spec('torch'):
-    others['PyTorch loop'] = pytorch(split)
+    others['PyTorch loop'] = timed(pytorch_loop.create(x, y)[0], len(y))
   a, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
   others['matmul ceiling'] = timed(
       lambda: square(a), 2 * 2048**3 / FLOP_PER_EXAMPLE)
@@ -172,13 +152,12 @@ def main() -> None:
     rates = race(pathlib.Path(folder), rounds)
 
   def ratio(name: str, base: str) -> str:
-    low, median, high = np.percentile(rates[name] / rates[base], [25, 50, 75])
-    return f'{median:.2f} ({low:.2f} to {high:.2f})'
+    return pairs.ratio(rates[name], rates[base])
 
   bases = ['PyTorch loop', 'scan, no tracing', 'matmul ceiling']
   if 'PyTorch loop' not in rates:
     print(f'No {bases.pop(0)}: pip install -r benchmarks/requirements.txt')
-  print(f'JAX {jax.__version__}; medians (quartiles) of {rounds} paired ratios')
+  print(f'{pairs.machine()}\nMedians (quartiles) of {rounds} paired ratios')
   print(tables.grid([
       ['', 'examples/s', *(f'/ {base}' for base in bases)],
       *([name, f'{np.median(rates[name]):,.0f}',

@@ -32,8 +32,9 @@ def value_and_grad(
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
     graphdef, weights, state, frozen = _take_apart(model, args, wrt)
     fixed = graphdef, weights, frozen  # The same in every micro-step.
-    zeros = optax.tree.zeros_like(_widen((weights, 0.0, 0.0)))
-    carry = jax.tree.map(jnp.copy, state), zeros  # The loop overwrites these.
+    loss = count = jnp.zeros((), float)
+    total = optax.tree.zeros_like(_widen((weights, loss, count)))
+    carry = jax.tree.map(jnp.copy, state), total  # The loop overwrites these.
     if k is None:
       rows = []
       for batch in stream(superbatch):

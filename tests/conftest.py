@@ -17,6 +17,11 @@ from gradaccum.mnist import data
 import helpers
 import train
 
+# `make test` asks the compiler to hurry. In these versions it can hurry more.
+if 'level=0' in os.environ.get('XLA_FLAGS', '') and (
+    jax.__version_info__[:2] in [(0, 7), (0, 10)]):
+  os.environ['XLA_FLAGS'] += ' --xla_cpu_use_fusion_emitters=false'
+
 
 @pytest.fixture(scope='session', autouse=True)
 def _compile_once(tmp_path_factory):

@@ -2,16 +2,31 @@
 
 import re
 
+from flax import nnx
+import numpy as np
+import optax
 import pytest
 
+import gradaccum
 from gradaccum.run import validation
 import helpers
 
 
 @pytest.mark.parametrize('page', [
-    'README.md', 'docs/optax.md', 'docs/memory.md', 'docs/how-it-works.md'])
+    'docs/optax.md', 'docs/memory.md', 'docs/how-it-works.md'])
 def test_snippets(page, capsys):
   assert helpers.run_snippets(page, capsys)
+
+
+def test_the_readmes_lines_train_a_model():
+  model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+  scope = {
+      'gradaccum': gradaccum, 'optax': optax, 'model': model,
+      'optimizer': nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param),
+      'batch': {'x': np.eye(8, 3, dtype='f'), 'y': np.ones((8, 2), 'f')}}
+  [block] = helpers.code_blocks('README.md', 'python')
+  exec(block, scope)
+  assert scope['loss_fn'](model, scope['batch'])[0] / 8 < scope['loss']
 
 
 def test_recipes_equal_the_whole_batch():

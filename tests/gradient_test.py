@@ -174,8 +174,9 @@ def test_frozen_weights_get_no_gradient_and_do_not_count_in_clipping(
 
 def test_nothing_is_kept_for_frozen_weights():
   def needs(wrt):
-    sizes = jax.jit(value_and_grad(adapted_loss, 2, wrt=wrt)).lower(
-        Adapted(jnp.float32, 2**18), np.ones(2, 'f')).compile().memory_analysis()
+    program = jax.jit(value_and_grad(adapted_loss, 2, wrt=wrt)).lower(
+        Adapted(jnp.float32, 2**18), np.ones(2, 'f'))
+    sizes = program.compile().memory_analysis()
     return sizes.temp_size_in_bytes + sizes.output_size_in_bytes
 
   assert needs(nnx.LoRAParam) < 2**17 < 2**20 < needs(nnx.Param)

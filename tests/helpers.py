@@ -78,7 +78,7 @@ def code_blocks(name, language):
 
 
 def run_snippets(name, capsys):
-  """Runs a page's Python, checking `print(...)  # output`; returns its scope."""
+  """Runs a page's Python, and checks each `print(...)  # output`."""
   scope = {}
   for block in code_blocks(name, 'python'):
     exec(block, scope)

@@ -37,7 +37,8 @@ def measure(kind):
     result['gaps'].append(helpers.gap(whole, gradaccum.value_and_grad(
         loss_fn, 2)(helpers.Weight(np.eye(256)), rows)[1]))
 
-    model.w = nnx.Param(jax.device_put(np.eye(256, dtype='f'), jax.P(None, 'x')))
+    model.w = nnx.Param(
+        jax.device_put(np.eye(256, dtype='f'), jax.P(None, 'x')))
     scanned = gradaccum.value_and_grad(loss_fn, 4)
     for function, batch in [
         (scanned, X), (nnx.jit(scanned), X),

@@ -30,7 +30,8 @@ def observe(state: State, micro: Sums, total: Sums) -> dict[str, Tree]:
   dots = {
       layer: optax.tree.vdot(grads, total.grads[layer])
       for layer, grads in micro.grads.items()}
-  return _trace.observe(state, micro, total, _ours(state)) | {'grad_accum': dots}
+  seen = _trace.observe(state, micro, total, _ours(state))
+  return seen | {'grad_accum': dots}
 
 
 def rows(seen: Tree, state: State) -> list[Row]:

@@ -155,7 +155,8 @@ class _Fit:
     self.has_enough_weights = pieces.any(0).sum() == rank < pieces.any(1).sum()
     if not self.has_enough_weights:  # Anything would fit: add equations.
       right += _repeating(call, groups, pieces)
-      for order in np.arange(k), np.arange(k)[::-1]:  # Take turns in each place.
+      # The loop's weights go with the places, so change who stands where.
+      for order in np.arange(k), np.arange(k)[::-1]:
         for turn in (np.roll(order, i) for i in range(k)):
           used.append((pieces[:, turn], call(*(groups[i] for i in turn))))
     self.right, self.right_misfit = _solve(right)
@@ -192,15 +193,18 @@ def _rounds_coarsely(run: Run, group: np.ndarray, whole: np.ndarray) -> bool:
 def _weighting(right: list[float], used: list[float]) -> str:
   def listed(weights: list[float]) -> str:
     texts = [f'{round(x, 5) + 0:.3g}' for x in weights]
-    return ', '.join(texts if len(texts) <= 8 else [*texts[:6], '...', texts[-1]])
+    if len(texts) > 8:
+      texts[6:-1] = ['...']
+    return ', '.join(texts)
 
   should, does = sum(right), sum(used)
-  if should < 0.9:
+  shares = [u / r for r, u in zip(right, used, strict=True) if r > 1e-4]
+  if should < 0.9 or not shares:
     remedy = (
         'Those add up to less than 1, so even at k = 1 something is divided '
-        'twice. Is the loss a mean where a sum is due? Sum it, and divide once.')
-  elif any(abs(u) < 0.05 * r for r, u in zip(right, used, strict=True)
-           if r > 0.05 * max(right)) and max(used) > 0.5 * max(right):
+        'twice. Is the loss a mean where a sum is due? Return the sum, and '
+        'divide by the count once.')
+  elif min(shares) < 1e-3 * max(shares):
     remedy = 'Some are lost. Clear the accumulator only after the update.'
   elif does > 1.1 * should:
     remedy = 'Divide the sum by the count.'
@@ -225,5 +229,5 @@ _RANDOM = (
 _COUPLED = (
     "The whole batch's gradient is no weighted sum of its micro-batches', so "
     'the examples affect each other: BatchNorm, a contrastive loss, or dropout '
-    'masks that depend on the split. Use GroupNorm or LayerNorm, the recipe for '
-    'contrastive losses, or a dropout key per example.')
+    'masks that depend on the split. Use GroupNorm or LayerNorm, the recipe '
+    'for contrastive losses, or a dropout key per example.')

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradaccum import _state
 from gradaccum import gradient
 from gradaccum.accumulation import Tree
 from gradaccum.measure import _compile
@@ -30,7 +31,7 @@ class Result(NamedTuple):
 
 @dataclasses.dataclass
 class Replay:
-  """Replays `forward(weights, state, batch)`, as `gradient.micro_step` takes it.
+  """Replays a `forward`, such as `gradient.micro_step` takes.
 
   Attributes:
     forward: a `jax.tree_util.Partial`.
@@ -46,7 +47,8 @@ class Replay:
 
   def size_up(self, weights: Tree, state: Tree, batch: Tree) -> Tree:
     """Returns the activations' shapes, or raises if they alone can't fit."""
-    shapes = hasty(_forward_pass).eval_shape((self.forward, weights, state, batch))
+    inputs = self.forward, weights, state, batch
+    shapes = hasty(_forward_pass).eval_shape(inputs)
     _room.require(self.resident + memory.nbytes(shapes), self.limit_mb)
     return shapes[0]
 
@@ -152,4 +154,4 @@ def zeros(weights: Tree) -> Tree:
 
 
 def _zeros(weights: Tree) -> Tree:
-  return gradient._widen(jax.tree.map(lambda w: jnp.where(False, w, 0), weights))
+  return _state.sharded_zeros(weights, float)

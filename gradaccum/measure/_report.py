@@ -122,7 +122,7 @@ class Rehearsal:
       self, rows: list[trace.Row], grads: Tree, weight: str,
       value_before: float, rate: float | None,
   ) -> Report:
-    """Adds the measurements to the rows of the real update, which got `grads`."""
+    """Adds the measurements to the real update's rows, and compares `grads`."""
     for i, row in enumerate(rows):
       row.update(self.split.sizes[i] if self.split else UNMEASURED)
     gradients = 0

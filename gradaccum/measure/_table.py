@@ -21,7 +21,7 @@ def update(
   k, last = len(rows), rows[-1]
   count = sum(row['examples'] for row in rows)
   losses = [row['examples'] * (row['loss'] or 0) for row in rows]
-  known = count and all(row['loss'] is not None for row in rows if row['examples'])
+  known = count and None not in [row['loss'] for row in rows if row['examples']]
   # A micro-step works with the value that the one before it left.
   values = [value_before, *(row['watched_value'] for row in rows)]
   move = _minus(values[-1], value_before)

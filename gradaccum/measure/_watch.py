@@ -56,7 +56,8 @@ def watch(
     batches = list(gradient.stream(superbatch))
     whole = functools.partial(_join, batches)
   else:
-    batches, whole = list(accumulation._slices(superbatch, k)), lambda: superbatch
+    batches = list(accumulation._slices(superbatch, k))
+    whole = functools.partial(_join, [superbatch])
 
   forward = Partial(_forward, Partial(loss_fn), graphdef, frozen)
   resident = memory.nbytes((weights, state, frozen, batches))
@@ -68,42 +69,59 @@ def watch(
               else _weight.by_shape(weights))
   value_before = float(_weight.read(weights, weight))
 
-  # The same compiled micro-step as `value_and_grad`'s, one call at a time.
-  fixed, seen, peaks = (graphdef, {0: weights}, frozen), [], []
-  total, state = _zeros(weights), jax.tree.map(jnp.copy, state)
-  for batch in batches:
-    inputs = fixed, (state, _zeros({0: weights})[:3]), batch
-    peaks.append(memory._peak(gradient._add.lower(loss_fn, *inputs).compile, inputs))
-    (state, (grads, loss, count)), _ = gradient._add(loss_fn, *inputs)
-    total, row = _observe(weights, Sums(grads[0], loss, count, ()), total, weight)
-    seen.append(row)
-  grads = jax.device_get(gradient.divide(total.grads, total.count))
-
+  seen, grads, peak = _accumulate(
+      loss_fn, (graphdef, {0: weights}, frozen), state, batches, weight)
   name = weight.partition('[')[0]  # Only this array is moved, to spare memory.
-  moved = {name: optax.apply_updates(
-      _weight.named(weights)[name], -learning_rate * _weight.named(grads)[name])}
-  rows = trace.rows(accumulation._stack(seen), _as_state(moved), weight)
+  change = -learning_rate * _weight.named(grads)[name]
+  moved = {name: optax.apply_updates(_weight.named(weights)[name], change)}
+  rows = trace.rows(seen, _as_state(moved), weight)
   for row in rows:
-    row['accumulator_bytes'] = memory.nbytes(total.grads)
+    row['accumulator_bytes'] = memory.nbytes(grads)
   report = rehearsal.report(rows, grads, weight, value_before, learning_rate)
-  report.notes.append(
-      f"{_table.MEMORY_NOTE} By the compiler's figure, a micro-step there peaks "
-      f'at {tables.mib(max(peaks) if all(peaks) else None)}. Neither counts an '
-      "optimizer's state.")
+  if rehearsal.split:
+    report.notes.append(
+        f"{_table.MEMORY_NOTE} By XLA's figure, its micro-step peaks at "
+        f"{tables.mib(peak)}. Neither figure counts an optimizer's state.")
   if picture:
     report.plot().savefig(picture)
   return report
+
+
+def _accumulate(
+    loss_fn: Callable, fixed: Tree, state: Tree, batches: list[Tree],
+    weight: str,
+) -> tuple[Tree, Tree, int | None]:
+  """Runs `value_and_grad`'s own micro-step, one call at a time.
+
+  Returns what was observed, the mean gradient, and XLA's figure for the peak.
+  """
+  weights = fixed[1][0]
+  total, state = _zeros(weights), jax.tree.map(jnp.copy, state)
+  seen, peak = [], 0
+  for batch in batches:
+    inputs = fixed, (state, _zeros(fixed[1])[:3]), batch
+    program = gradient._add.lower(loss_fn, *inputs)
+    peak = max(peak, memory._peak(program.compile, inputs) or 0)
+    (state, (grads, loss, count)), _ = gradient._add(loss_fn, *inputs)
+    micro = Sums(grads[0], loss, count, ())
+    total, row = _observe(weights, micro, total, weight)
+    seen.append(row)
+  grads = gradient.divide(total.grads, total.count)
+  return accumulation._stack(seen), grads, peak or None
 
 
 def _forward(
     loss_fn: Callable, graphdef: Any, frozen: Tree, weights: Tree, state: Tree,
     batch: Tree,
 ) -> Tree:
-  return gradient._forward(loss_fn, graphdef, frozen, {0: weights}, state, batch)
+  weights = {0: weights}  # The model's, in the pair (model, args).
+  return gradient._forward(loss_fn, graphdef, frozen, weights, state, batch)
 
 
 def _zeros(weights: Tree) -> Sums:
-  return Sums(*optax.tree.zeros_like(gradient._widen((weights, 0.0, 0.0))), ())
+  loss = count = jnp.zeros((), float)
+  sums = gradient._widen(Sums(weights, loss, count, ()))
+  return optax.tree.zeros_like(sums)
 
 
 @functools.partial(jax.jit, static_argnames='weight', donate_argnames='total')
@@ -118,6 +136,8 @@ def _as_state(weights: Tree) -> State:
 
 
 def _join(batches: list[Tree]) -> Tree:
+  if len(batches) == 1:
+    return batches[0]
   shapes = {tuple(x.shape[1:] for x in jax.tree.leaves(b)) for b in batches}
   if len(shapes) > 1:
     raise ValueError('micro-batches of different lengths make no one batch')

@@ -1,4 +1,4 @@
-"""Names, chooses and reads one weight to watch, such as `dense2.bias[3]`."""
+"""Names, chooses and reads one weight to watch, such as `layer.bias[3]`."""
 
 import re
 from typing import Any
@@ -30,7 +30,8 @@ def read(tree: Tree, weight: str) -> Any:
         f'Write it like {_name(name, x, 0)!r}.')
   layout = jax.typeof(x).sharding
   if any(layout.spec):  # On an Explicit mesh, say where the number is to go.
-    return x.at[index].get(out_sharding=layout.update(spec=jax.P()))
+    index = tuple(np.array([index]).T)
+    return x.at[index].get(out_sharding=layout.update(spec=jax.P(None)))[0]
   return x[index]
 
 

@@ -77,7 +77,8 @@ def _teeth(pair: Any, rows: Rows) -> None:
   top = 0.0
   for axes, steps, title, held in zip(
       pair, runs, titles, (accumulator, 0), strict=True):
-    axes.set(title=title, xticks=[], xlim=(0, 1), ylabel='MiB in use (measured)',
+    axes.set(title=title, xticks=[], xlim=(0, 1),
+             ylabel='MiB in use (measured)',
              xlabel='time: up in each forward pass, down in each backward pass')
     if not steps:
       axes.text(0.5, 0.5, 'not measured', ha='center', transform=axes.transAxes)

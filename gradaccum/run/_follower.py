@@ -1,4 +1,4 @@
-"""Follows the updates of a run: adds them up, judges them, has them reported."""
+"""Follows a run's updates: adds them up, judges them, has them reported."""
 
 from collections.abc import Mapping
 import itertools

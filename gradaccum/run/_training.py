@@ -1,4 +1,4 @@
-"""What train.py leaves to others: checks, tracing, logs, checkpoints, Ctrl-C."""
+"""What train.py hands over: checks, tracing, logs, checkpoints and Ctrl-C."""
 
 from collections.abc import Callable, Iterator, Mapping
 import contextlib

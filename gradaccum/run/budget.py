@@ -42,7 +42,8 @@ def choose_k(
 
   @functools.cache
   def size(k: int, traced: bool) -> memory.Footprint:
-    update = memory.Metered(strategy, loss_fn, tx, k, observe if traced else None)
+    update = memory.Metered(
+        strategy, loss_fn, tx, k, observe if traced else None)
     return update.footprint(state, superbatch)
 
   def peak(k: int, traced: bool) -> float:

@@ -45,7 +45,7 @@ def plain_errors() -> Iterator[None]:
         'Error: out of memory. Use accumulation=scan with a larger '
         'accum_steps, or let memory_limit_mb choose one; see docs/memory.md.')
   except MemoryError:
-    sys.exit('Error: the host is out of memory. Lower batch_size, or use less data.')
+    sys.exit('Error: the host is out of memory. Lower batch_size.')
   except KeyboardInterrupt:
     sys.exit(128 + signal.SIGINT)
 

@@ -12,7 +12,6 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 import numpy as np
-import optax
 
 from gradaccum import accumulation
 from gradaccum import parallel
@@ -75,9 +74,10 @@ def run(
   stateful = bool(timed.shapes.model_state)
   path = pathlib.Path(workdir).expanduser()
   with _disk.explained(path), lock(path):
-    logs.say(f'Comparing the strategies: {optax.tree.size(timed.shapes.params):,} '
-             f'parameters, {config.optimizer}, '
-             f'{jax.device_count()} x {jax.devices()[0].device_kind}.')
+    weights = sum(x.size for x in jax.tree.leaves(timed.shapes.params))
+    logs.say(
+        f'Comparing the strategies: {weights:,} parameters, {config.optimizer},'
+        f' {jax.device_count()} x {jax.devices()[0].device_kind}.')
     # `none` comes first at each size: it is the others' reference.
     keys = sorted({key for _, _, key in cases},
                   key=lambda key: (key[1], key[0] != 'none', key))
@@ -160,7 +160,7 @@ def _measure(
 
 
 def _on_host(blueprint: _blueprint.Blueprint) -> Callable[[], Any]:
-  """Keeps the first state on the host; the result puts a copy on the devices."""
+  """Keeps the first state on the host; the result copies it to the devices."""
   state = jax.device_get(_keys.unwrap(blueprint.first_state()))
   return lambda: _keys.wrap(parallel.replicate(state), blueprint.shapes)
 

@@ -87,7 +87,8 @@ def test_estimate_of_lora_counts_gradients_for_the_adapters_alone():
     model, opt_state = carry
     _, grads = gradaccum.value_and_grad(squares, 4, wrt=nnx.LoRAParam)(model, x)
     change, opt_state = ADAM.update(grads, opt_state)
-    nnx.update(model, optax.apply_updates(nnx.state(model, nnx.LoRAParam), change))
+    adapters = nnx.state(model, nnx.LoRAParam)
+    nnx.update(model, optax.apply_updates(adapters, change))
     return model, opt_state
 
   carry = model, ADAM.init(nnx.state(model, nnx.LoRAParam))
@@ -117,8 +118,8 @@ def test_estimate_of_different_shapes_follows_the_largest():
   batches = [np.zeros((n, 64), 'f') for n in (8, 1024, 100)]
 
   def add(carry, x):
-    grads = jax.grad(lambda w: dense_loss(w, x)[0])(carry[0])
-    return carry[0], optax.tree.add(carry[1], grads)
+    loss, grads = jax.value_and_grad(lambda w: dense_loss(w, x)[0])(carry[0])
+    return carry[0], optax.tree.add(carry[1], grads), loss
 
   size = memory.estimate(weights, dense_loss, tx, iter(batches))
   assert size.peak == pytest.approx(

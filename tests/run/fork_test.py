@@ -1,4 +1,4 @@
-"""The first edits that people make. slow/manual_check.py runs the docs' fork."""
+"""The first edits that people make. slow/manual_check.py has the docs' own."""
 
 from clu import metrics
 import flax
@@ -77,7 +77,7 @@ def test_the_cnn_takes_its_sizes_from_the_data(colours, tmp_path):
 
 
 @pytest.mark.usefixtures('small_model')
-def test_a_new_key_takes_its_default_and_is_compared(tiny, tmp_path, monkeypatch):
+def test_a_new_key_has_a_default_and_is_compared(tiny, tmp_path, monkeypatch):
   old = make_config(tiny, max_updates=1, trace_every=0, resume=True)
   train.train_and_evaluate(old, tmp_path)
   defaults = default.get_config()
@@ -93,7 +93,7 @@ def test_a_new_key_takes_its_default_and_is_compared(tiny, tmp_path, monkeypatch
 def test_metrics_of_every_kind_are_kept():
   @flax.struct.dataclass
   class Both(metrics.Collection):
-    spread: metrics.Std.from_output('x')
+    square: metrics.Average.from_fun(lambda x: x**2)
     mean: metrics.Average.from_output('x')
 
   def score(x):
@@ -102,4 +102,4 @@ def test_metrics_of_every_kind_are_kept():
         'clu': Both.single_from_model_output(x=x), 'loss': 2 * x.sum()}
 
   assert run.means([score([1]), score([3, 5, 7])]) == approx({
-      'loss': 4, 'metric_loss': 8, 'clu.mean': 4, 'clu.spread': 5**0.5})
+      'loss': 4, 'metric_loss': 8, 'clu.mean': 4, 'clu.square': 21})
