@@ -12,9 +12,9 @@ import optax
 
 from gradaccum import accumulation
 from gradaccum.measure import memory
+from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.measure import tables
 import train
 
 ROWS = 32

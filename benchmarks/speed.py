@@ -29,10 +29,10 @@ from benchmarks.pytorch_loop import BATCH
 from benchmarks.pytorch_loop import K
 from configs import default
 from gradaccum import accumulation
+from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
 from gradaccum.run import logs
-from gradaccum.measure import tables
 import train
 
 EXAMPLES = default.get_config().trace_every * BATCH  # A turn holds one trace.

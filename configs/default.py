@@ -12,7 +12,7 @@ def get_config() -> ml_collections.ConfigDict:
   config.memory_limit_mb = 0.0  # If set, use the smallest k that fits, in MiB.
 
   config.dataset = 'mnist'  # Or sample, fashion_mnist, kmnist, or a path.
-  config.model = 'cnn'  # Or mlp, whose parameters outweigh its activations.
+  config.model = 'cnn'  # Or mlp, whose weights outweigh its activations.
   config.norm = 'none'  # Or group, or batch (whose result depends on k).
   config.dropout_rate = 0.0  # Before the last layer; 0 is off.
 

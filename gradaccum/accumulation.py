@@ -139,9 +139,12 @@ def exact_multisteps(
     held = state.opt_state
     is_last = held.mini_step == k - 1
 
-    # Repair 3: divide once, by the true count, just before it applies the sum.
-    divisor = jnp.where(is_last, count_so_far, 1)
-    grads, acc_grads = gradient.divide((grads, held.acc_grads), divisor)
+    # Repair 3: divide once, by the true count. On the last micro-step, take the
+    # sum out of its accumulator, and hand it the finished mean instead.
+    mean = gradient.divide(optax.tree.add(held.acc_grads, grads), count_so_far)
+    empty = optax.tree.zeros_like(held.acc_grads)
+    grads = optax.tree.where(is_last, mean, grads)
+    acc_grads = optax.tree.where(is_last, empty, held.acc_grads)
 
     # Repair 4: with no examples at all, put it back to waiting.
     applies = is_last & (count_so_far != 0)

@@ -153,7 +153,8 @@ class Metered:
       self, state: accumulation.State, superbatch: Tree
   ) -> list[tuple[Any, Tree]]:
     """Returns each distinct compiled call of an update, and its arguments."""
-    self._dry_run = calls = []
+    calls: list[tuple[Any, Tree]] = []
+    self._dry_run = calls
     try:
       jax.eval_shape(lambda *args: self._update(*args), state, superbatch)
     finally:

@@ -53,7 +53,8 @@ def read_npz(path: pathlib.Path) -> Arrays:
 def read_idx_folder(folder: pathlib.Path) -> Arrays:
   """Finds the four IDX files at any depth. Copies of one must be equal."""
   paths = sorted(path for path in folder.rglob('[!.]*') if path.is_file())
-  arrays, data_sets = {}, {}
+  arrays: Arrays = {}
+  data_sets: dict[str | None, pathlib.Path] = {}  # A file for each prefix.
   for name, stem in NAMES.items():
     # EMNIST puts its own name first, and writes "test" for "t10k".
     kind = stem.replace('t10k', '(?:t10k|test)').replace('-', '[-_]')
@@ -105,9 +106,9 @@ def read_idx(path: pathlib.Path) -> np.ndarray:
 def standardise(arrays: Arrays, source: str) -> Arrays:
   """Returns uint8 `[n, height, width, channels]` images and int32 labels."""
   names = {name: f'{source}: {name} ({stem})' for name, stem in NAMES.items()}
-  for name, x in arrays.items():
-    if name in NAMES and x.dtype.kind not in 'buif':
-      raise InputError(f'{names[name]} holds {x.dtype} values, not numbers.')
+  for name in NAMES:
+    if (dtype := arrays[name].dtype).kind not in 'buif':
+      raise InputError(f'{names[name]} holds {dtype} values, not numbers.')
   clean, scales = {}, set()
   for x, y in ('x_train', 'y_train'), ('x_test', 'y_test'):
     clean[x], scale = _pixels(_shaped(arrays[x], names[x]), names[x])

@@ -46,9 +46,9 @@ class Follower:
     if pending := self.sums.catch_up():
       _health.require_finite(pending, state, self.updates)
       self._collapse.add(pending)
-      count = sum(totals.count for totals in pending) or 1
-      self.reporter.progress(
-          self.updates, sum(totals.loss for totals in pending) / count)
+      loss = sum(float(totals.loss) for totals in pending)
+      count = sum(float(totals.count) for totals in pending)
+      self.reporter.progress(self.updates, loss / (count or 1))
 
   def tested(self, test: Mapping[str, Any]) -> None:
     """Takes the test scores. At an epoch's end, has the epoch logged."""

@@ -18,7 +18,7 @@ def means(scores: Sequence[tuple]) -> dict[str, Any]:
   """
   loss, count, metrics = jax.tree.map(
       lambda *xs: np.sum(xs, axis=0, dtype=float), *jax.device_get(scores))
-  result = {}
+  result: dict[str, Any] = {}
   for name, x in _named(metrics, lambda x: hasattr(x, 'compute')).items():
     value = x.compute() if hasattr(x, 'compute') else x / count
     if not name and not isinstance(value, dict):  # As in `metrics.Accuracy`.

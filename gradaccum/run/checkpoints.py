@@ -20,6 +20,7 @@ from gradaccum.errors import InputError
 from gradaccum.run import _keys
 
 Arrays = dict[str, np.ndarray]
+_METADATA_BYTES = 2**17  # Generous, for Orbax's own files.
 
 
 def latest(folder: pathlib.Path) -> int | None:
@@ -43,7 +44,8 @@ def save(folder: pathlib.Path, state: State, epoch: dict[str, float]) -> None:
       enable_async_checkpointing=False, multiprocessing_options=_alone())
   folder.mkdir(exist_ok=True)
   # Orbax would find out too, but in pages of logs from several threads.
-  if shutil.disk_usage(folder).free < sum(x.nbytes for x in arrays.values()):
+  needed = sum(x.nbytes for x in arrays.values()) + _METADATA_BYTES
+  if shutil.disk_usage(folder).free < needed:
     raise OSError(errno.ENOSPC, 'No space left on device')
   with (
       _plain_path({'checkpoints': folder}) as path,
@@ -73,18 +75,18 @@ def load(folder: pathlib.Path) -> Arrays:
       multiprocessing_options=_alone(),
       type_handler_registry=ocp.type_handlers.create_type_handler_registry(
           (np.ndarray, OneByOne())))
-  try:
-    with (
-        _plain_path({file.name: file for file in files}) as plain,
-        ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader,
-    ):
+  with (
+      _plain_path({file.name: file for file in files}) as plain,
+      ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader,
+  ):
+    try:
       arrays = reader.restore(plain)
-    if arrays.pop('checksum') != _checksum(arrays):
-      raise ValueError('wrong checksum')
-  except Exception as error:  # Orbax raises many kinds, `Exception` included.
-    raise InputError(
-        f'The checkpoint {path} is damaged. Move that folder away to fall back '
-        'on the one before it, or start anew without resume.') from error
+      if arrays.pop('checksum') != _checksum(arrays):
+        raise ValueError('wrong checksum')
+    except Exception as error:  # Orbax raises many kinds, `Exception` included.
+      raise InputError(
+          f'The checkpoint {path} is damaged. Move that folder away to fall '
+          'back on the one before it, or start anew without resume.') from error
   return arrays
 
 

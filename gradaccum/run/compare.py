@@ -54,7 +54,7 @@ def run(
   """Prints the sweeps, writes compare.json and .png; returns the rows."""
   if jax.process_count() > 1:
     raise InputError("--mode=compare runs on one host. Drop the hosts' flags.")
-  k = {**(defaults or {}), **config}.get('accum_steps')
+  k: Any = {**(defaults or {}), **config}.get('accum_steps')
   config = validation.check(config, workdir, defaults)
   config.accum_steps = int(k)  # Even under `none`, which would ignore it.
   config.schedule = 'constant'  # A warm-up would shrink the differences.
