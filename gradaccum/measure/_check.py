@@ -204,6 +204,10 @@ def _weighting(right: list[float], used: list[float]) -> str:
         'Those add up to less than 1, so even at k = 1 something is divided '
         'twice. Is the loss a mean where a sum is due? Return the sum, and '
         'divide by the count once.')
+  elif should > 1.1 and not np.allclose(right, 1, atol=0.05):
+    remedy = (
+        'Those add up to more than 1, as if each gradient were clipped or '
+        'normalised. Do that once, to the finished gradient.')
   elif min(shares) < 1e-3 * max(shares):
     remedy = 'Some are lost. Clear the accumulator only after the update.'
   elif does > 1.1 * should:

@@ -62,8 +62,8 @@ def watch(
   forward = Partial(_forward, Partial(loss_fn), graphdef, frozen)
   resident = memory.nbytes((weights, state, frozen, batches))
   rehearsal = _report.Rehearsal(
-      _replay.Replay(forward, resident, memory_limit_mb), weights, state,
-      batches, whole)
+      _replay.Replay(forward, resident, memory_limit_mb, len(batches)),
+      weights, state, batches, whole)
   if weight is None:
     weight = (_weight.by_gradient(rehearsal.split.grads) if rehearsal.split
               else _weight.by_shape(weights))

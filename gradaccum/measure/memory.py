@@ -90,17 +90,14 @@ class Metered:
     self.loss_fn, self.tx, self.k = loss_fn, tx, k
     self.samples: list[int] = []
     self._strategy, self._observe = strategy, observe
-    self._dry_run: list[tuple[Any, Tree]] | None = None
+    self._dry_run: dict[tuple, tuple[Tree, Tree]] | None = None
     self._update = strategy(loss_fn, tx, k, observe, self._jit)
 
   def __call__(
       self, state: accumulation.State, superbatch: Tree
   ) -> accumulation.Result:
     self.samples = []
-    result = self._update(state, superbatch)
-    if len(self.samples) > 1:  # The first call only made the accumulator.
-      del self.samples[0]
-    return result
+    return self._update(state, superbatch)
 
   def footprint(self, state: accumulation.State, superbatch: Tree) -> Footprint:
     """Compiles the update, as a first call would, and adds up its needs."""
@@ -153,13 +150,12 @@ class Metered:
       self, state: accumulation.State, superbatch: Tree
   ) -> list[tuple[Any, Tree]]:
     """Returns each distinct compiled call of an update, and its arguments."""
-    calls: list[tuple[Any, Tree]] = []
+    calls: dict[tuple, tuple[Tree, Tree]] = {}
     self._dry_run = calls
     try:
       jax.eval_shape(lambda *args: self._update(*args), state, superbatch)
     finally:
       self._dry_run = None
-    distinct = {(f, *jax.tree.leaves(args)): (f, args) for f, args in calls}
     parts = state.params, state.model_state, state.opt_state
     batch = superbatch[0] if self.k is None else superbatch
     return [
@@ -167,7 +163,7 @@ class Metered:
             _abstract.sharded_like(args[0], *parts),
             _abstract.sharded_like(
                 args[1], batch if _reads_batch(args) else state.params)))
-        for program, args in distinct.values()]
+        for (program, *_), (args, _) in calls.items()]
 
   def _micro_steps(self, state: accumulation.State, superbatch: Tree) -> int:
     """Counts them by watching, as a strategy is free to ignore k."""
@@ -182,11 +178,17 @@ class Metered:
     program = accumulation.donating_jit(function)
 
     def call(*args: Tree) -> Tree:
-      result = program(*args)
       if self._dry_run is not None:
-        self._dry_run.append((program, jax.tree.map(_abstract.shape, args)))
-      elif self._observe and _reads_batch(args):
-        jax.block_until_ready(result)
+        key = program, *map(jax.typeof, jax.tree.leaves(args))
+        if key not in self._dry_run:
+          shapes = jax.tree.map(_abstract.shape, args)
+          self._dry_run[key] = shapes, program(*args)
+        return self._dry_run[key][1]
+      result = program(*args)
+      if self._observe and _reads_batch(args) and not isinstance(
+          result[-1], accumulation.Sums):  # Not the call that makes the zeros.
+        # On the host, k rows don't slow the count of live arrays k times.
+        result = *jax.block_until_ready(result[:-1]), jax.device_get(result[-1])
         self.samples.append(bytes_in_use())
       return result
 

@@ -79,7 +79,7 @@ def _teeth(pair: Any, rows: Rows) -> None:
       pair, runs, titles, (accumulator, 0), strict=True):
     axes.set(title=title, xticks=[], xlim=(0, 1),
              ylabel='MiB in use (measured)',
-             xlabel='time: up in each forward pass, down in each backward pass')
+             xlabel='time: forward passes rise, backward passes fall')
     if not steps:
       axes.text(0.5, 0.5, 'not measured', ha='center', transform=axes.transAxes)
       continue
@@ -96,7 +96,7 @@ def _teeth(pair: Any, rows: Rows) -> None:
       axes.fill_between(x, low, high, color=_FILLS[part], lw=0, label=label)
     axes.plot(x, y, color=STYLES['scan']['color'])
     axes.annotate(
-        f'{y.max():,.3g} MiB' if y.max() < 100 else f'{y.max():,.0f} MiB',
+        tables.mib(y.max() * memory.MIB),
         (x[y.argmax()], y.max()), (0, 3), textcoords='offset points',
         ha='center' if x[y.argmax()] > 0.1 else 'left')
     top = max(top, y.max())

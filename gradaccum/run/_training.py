@@ -150,7 +150,8 @@ class Training:
     rate = float(self._schedule(n - 1))
     if report:
       follower.sums.stop_clock()
-      say(f'\n{report(rows, rate if self._is_plain_sgd(n) else None)}')
+      table = report(rows, rate if self._is_plain_sgd(n) else None)
+      say(f'\n{table}')
     follower.reporter.trace(rows, self._account, rate)
     if n == 1:
       self._get_ready()

@@ -94,7 +94,14 @@ def test_unseeded_dropout():
   assert check(loop, EVEN, 4).cause == 'random'
 
 
-def test_clipping_each_micro_step_fails():
+def test_clipping_each_micro_batch_by_its_norm():
+  def loop(batch, k):
+    return sum(g / np.linalg.norm(g) for g in means(batch, k)) / k
+
+  assert 'clipped' in check(loop, EVEN, 4).text
+
+
+def test_a_difference_that_no_weighting_explains():
   def loop(batch, k):
     total = sum(means(batch, k)) / k
     return total if k == 1 else np.clip(total, -0.1, 0.1)

@@ -11,6 +11,7 @@ import gradaccum
 from gradaccum import accumulation
 from gradaccum import parallel
 from gradaccum.measure import memory
+from gradaccum.measure import trace
 from gradaccum.mnist import data
 from gradaccum.mnist import models
 import helpers
@@ -71,6 +72,14 @@ def test_a_wrapped_strategy_is_sized_by_what_it_does():
         for f in (strategy, lambda *args, f=strategy: f(*args)))
     assert wrapped == ours
     assert wrapped.accumulator == (0 if name == 'none' else 400)
+
+
+def test_observed_rows_do_not_pile_up_on_the_device():
+  """Each sample counts all live arrays, so they would cost k * k."""
+  update = memory.Metered(
+      accumulation.loop, helpers.linear_loss, SGD, 16, trace.whole_trees)
+  update(accumulation.init(helpers.Weight(), SGD), helpers.gradients([1] * 16))
+  assert len(update.samples) == 16 and update.samples[-1] <= update.samples[1]
 
 
 def squares(model, x):
