@@ -230,4 +230,8 @@ def _slices(superbatch: Tree, k: int) -> Iterator[Tree]:
 
 
 def _stack(rows: list[Tree]) -> Tree:
-  return jax.tree.map(lambda *xs: jnp.stack(xs), *rows)
+  def stack(*xs: Any) -> jax.Array:  # In pieces: a long stack compiles slowly.
+    pieces = [jnp.stack(xs[i:i + 32]) for i in range(0, len(xs), 32)]
+    return jnp.concatenate(pieces)
+
+  return jax.tree.map(stack, *rows)
