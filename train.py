@@ -25,6 +25,7 @@ def create_model(
     config: ConfigDict, image_shape: tuple, num_classes: int
 ) -> nnx.Module:
   """Returns any NNX model. The two sizes come from the data."""
+  # `choose` returns the option that a config key names.
   model = choose(config, 'model', cnn=models.CNN, mlp=models.MLP)
   return model(
       nnx.Rngs(config.seed), config.norm, config.dropout_rate,
@@ -40,7 +41,7 @@ def loss_fn(
   however unevenly it is split. They are divided by the count once per update.
   """
   mask, labels = batch['mask'], batch['label']  # Padding has a false mask.
-  logits = model(batch['image'] / 255, mask, batch['key'])
+  logits = model(batch['image'] / 255, mask, batch['key'])  # Keys for dropout.
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
   accuracy = metrics.Accuracy.from_model_output(
       logits=logits, labels=labels, mask=mask)
@@ -90,6 +91,7 @@ def train_and_evaluate(
     config = run.config
     tx, schedule = create_optimizer(config, run.updates_per_epoch)
     strategy = accumulation.STRATEGIES[config.accumulation]  # The switch.
+    # `update` is `strategy(loss_fn, tx, k=config.accum_steps)`, with logging.
     state, update = run.prepare(create_model, strategy, loss_fn, tx, schedule)
 
     for epoch in run.epochs():

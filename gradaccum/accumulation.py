@@ -126,7 +126,7 @@ def exact_multisteps(
   Alone, it is exact if every micro-batch has the same count, every superbatch
   is full, and no gradient is a NaN. Four repairs make it exact always.
   """
-  # Repair 1: accumulate sums in float32, not a mean of means.
+  # Repair 1: add up sums, not a mean of means, and in `float`: 32 bits or more.
   multi = optax.MultiSteps(tx, k, use_grad_mean=False, accumulator_dtype=float)
 
   def reset(state: State) -> State:
@@ -144,9 +144,10 @@ def exact_multisteps(
     mean = gradient.divide(optax.tree.add(held.acc_grads, grads), count_so_far)
     empty = optax.tree.zeros_like(held.acc_grads)
     grads = optax.tree.where(is_last, mean, grads)
+    grads = optax.tree.cast_like(grads, state.params)  # What `tx` expects.
     acc_grads = optax.tree.where(is_last, empty, held.acc_grads)
 
-    # Repair 4: with no examples at all, put it back to waiting.
+    # Repair 4: with no examples at all, don't apply. From -1, it counts to 0.
     applies = is_last & (count_so_far != 0)
     mini_step = jnp.where(is_last & ~applies, -1, held.mini_step)
 

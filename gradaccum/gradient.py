@@ -3,6 +3,7 @@
 A *superbatch* is cut into k *micro-batches*. A *micro-step* takes the gradient
 of one, and adds it to a running sum, the *accumulator*. One rule makes the
 result the whole batch's: sum the loss, sum the count, divide once.
+The method is in `micro_step`, `divide`, `_scan` and `_add`; the rest unpacks.
 """
 
 from collections.abc import Callable, Iterator
@@ -15,8 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-_STATE = nnx.All(nnx.Variable, nnx.Not(nnx.Param))  # BatchNorm's, dropout's.
-
 
 def value_and_grad(
     loss_fn: Callable, k: int | None = None, *, wrt: Any = nnx.Param
@@ -28,6 +27,7 @@ def value_and_grad(
   pytree of arrays, or an NNX module whose `wrt` variables are trained. Without
   k, the superbatch is a list or iterator of micro-batches of any shapes.
   `loss` and `grads` are the whole batch's means. `aux` comes back stacked.
+  `loss_fn` is compiled, so pass it whatever changes in `args`, not by closure.
   """
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
     graphdef, weights, state, frozen = _take_apart(model, args, wrt)
@@ -48,7 +48,7 @@ def value_and_grad(
     nnx.update((model, args), state)
     if not _is_nnx(model):  # Give back the kind of pytree that came in.
       grads = nnx.merge(graphdef, grads, state, frozen)
-    return (divide(loss, count), aux), grads[0]  # The model's, not the args'.
+    return (divide(loss, count), aux), grads[0]  # 0 in (model, args).
   return accumulate
 
 
@@ -60,12 +60,11 @@ def micro_step(forward: Callable, weights: Any, state: Any, batch: Any) -> Any:
       raise TypeError('loss_fn must return the summed loss, the count (one '
                       'number) and aux: `return losses.sum(), len(losses), {}`')
     return result[0], (*result, new_state)
-  backward = jax.grad(summed_loss, has_aux=True)
-  grads, (loss, count, aux, new_state) = backward(weights)
+  grads, (loss, count, aux, new) = jax.grad(summed_loss, has_aux=True)(weights)
   sums = _widen((grads, loss, count))
   # Padding alone may give NaNs, so select: multiplying by 0 would keep them.
   sums = optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
-  return optax.tree.where(count != 0, new_state, state), sums, aux
+  return optax.tree.where(count != 0, new, state), sums, aux
 
 
 def divide(sums: Any, count: jax.Array) -> Any:
@@ -119,29 +118,30 @@ def stream(superbatch: Any) -> Iterator[Any]:
   for batch in superbatch if isinstance(superbatch, list | Iterator) else ():
     yield batch
   if batch is None:
-    raise ValueError(
-        'Without k, the superbatch must be a list or iterator with at least '
-        'one micro-batch left in it. To have one batch split, give k.')
+    raise ValueError('Without k, the superbatch must be a list or iterator of '
+                     'at least one micro-batch. To split one batch, give k.')
 
 
 def _take_apart(model: Any, args: tuple, wrt: Any) -> Any:
-  """Returns the structure, the weights, the state, and all that is frozen."""
+  """Splits (model, args) into structure, weights, state and what is frozen."""
   if not _is_nnx(model):  # Every array in a plain pytree is a weight.
     model = jax.tree.map(jnp.asarray, model)
-    wrt = ... if wrt is nnx.Param else wrt
-  def trained(path: tuple, x: Any) -> bool:
-    return path[0] == 0 and nnx.filterlib.to_predicate(wrt)(path[1:], x)
-  graphdef, weights, *rest = nnx.split((model, args), trained, _STATE, ...)
-  if not jax.tree.leaves(weights):
-    raise ValueError(f'Nothing to train: the model has no wrt={wrt}. Set wrt '
-                     'to the type of its weights, such as nnx.LoRAParam.')
-  return graphdef, weights, *rest
+    wrt = nnx.Everything() if wrt is nnx.Param else nnx.Nothing()
+  chosen = nnx.filterlib.to_predicate(wrt)
+  parts = nnx.split(
+      (model, args), lambda path, x: path[0] == 0 and chosen(path[1:], x),
+      nnx.All(nnx.Variable, nnx.Not(nnx.Param)), ...)  # Such as BatchNorm's.
+  if not jax.tree.leaves(parts[1]):
+    raise ValueError('Nothing to train: `wrt` matches no NNX variable. Name '
+                     'their type; for a plain pytree, leave wrt out.')
+  return parts
 
 
 def _forward(loss_fn: Callable, graphdef: Any, frozen: Any, weights: Any,
              state: Any, batch: Any) -> Any:
   model, args = nnx.merge(graphdef, weights, state, frozen, copy=True)
-  return loss_fn(model, batch, *args), nnx.state((model, args), _STATE)
+  result, paths = loss_fn(model, batch, *args), dict(nnx.to_flat_state(state))
+  return result, nnx.state((model, args), lambda path, _: path in paths)
 
 
 def _is_nnx(model: Any) -> bool:

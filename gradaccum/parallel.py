@@ -7,6 +7,7 @@ micro-batch. With one device, nothing here changes anything.
 from collections.abc import Callable, Iterator
 import contextlib
 import functools
+import inspect
 
 import jax
 from jax.experimental import multihost_utils
@@ -37,7 +38,7 @@ def spread(strategy: accumulation.Strategy) -> accumulation.Strategy:
   ) -> accumulation.Update:
     # Left to itself, XLA all-reduces each micro-step's gradient.
     automatic = strategy(shared(loss_fn), tx, k, observe, jit)
-    if strategy is not accumulation.scan or observe:
+    if observe or 'axis_name' not in inspect.signature(strategy).parameters:
       return automatic
 
     # Under `shard_map`, devices only talk where we say: once, after the loop.

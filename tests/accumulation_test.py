@@ -86,6 +86,13 @@ def test_optimizer_that_keeps_the_parameters_in_its_state(name):
 
 
 @every
+def test_the_optimizer_gets_gradients_of_the_weights_type(name):
+  tx = optax.apply_if_finite(optax.sgd(1.0, momentum=0.9), 1)
+  batch = gradients([1, 3], dtype=jnp.bfloat16)
+  assert moves(name, tx, 2, [batch], Weight(dtype=jnp.bfloat16))[0] == [2]
+
+
+@every
 def test_float64_stays_float64(name):
   with helpers.x64():
     batch = gradients([1, 1, 1 + 1e-12], dtype=float)

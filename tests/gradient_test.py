@@ -188,6 +188,16 @@ def test_wrt_sees_the_models_own_paths():
   assert list(grads) == ['bias']
 
 
+def test_wrt_may_name_a_variable_that_is_no_param():
+  class Prompt(nnx.Variable):
+    pass
+
+  model = Weight()
+  model.w = Prompt(jnp.zeros(()))
+  accumulated = value_and_grad(linear_loss, 2, wrt=Prompt)
+  assert accumulated(model, gradients([1, 3]))[1]['w'][...] == 2
+
+
 def test_a_generator_is_read_once_and_each_shape_is_traced_once():
   shapes = []
 
@@ -247,7 +257,8 @@ def test_a_superbatch_of_the_wrong_kind_is_refused(k, superbatch, message):
 
 
 @pytest.mark.parametrize('model, wrt', [
-    (Weight(), nnx.LoRAParam), ({}, nnx.Param), ({'w': 1.0}, nnx.LoRAParam)])
+    (Weight(), nnx.LoRAParam), ({}, nnx.Param), ({'w': 1.0}, nnx.LoRAParam),
+    ({'w': 1.0, 'frozen': 2.0}, nnx.PathContains('w'))])
 def test_nothing_to_train_is_refused(model, wrt):
   with pytest.raises(ValueError, match='Nothing to train.*wrt'):
     value_and_grad(linear_loss, 1, wrt=wrt)(model, gradients([1]))

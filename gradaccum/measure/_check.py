@@ -225,8 +225,8 @@ def _weighting(right: list[float], used: list[float]) -> str:
 
 
 _CAVEAT = (
-    'A pass covers only this superbatch and this optimizer: equal counts hide '
-    'a mean of means, and Adam hides a wrong scale.')
+    "A pass can't show everything: equal counts hide a mean of means, Adam "
+    'hides a wrong scale, and a sum that is never divided passes too.')
 _RANDOM = (
     'Two calls with the same input differ. Seed dropout or turn it off, and '
     'start each call from the same weights and a cleared accumulator.')

@@ -1,6 +1,6 @@
 """One update beside its whole batch, for `watch` and the trainer alike."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 import dataclasses
 import io
 import math
@@ -15,6 +15,7 @@ from gradaccum.measure import _replay
 from gradaccum.measure import _room
 from gradaccum.measure import _table
 from gradaccum.measure import _weight
+from gradaccum.measure import memory
 from gradaccum.measure import tables
 from gradaccum.measure import trace
 
@@ -112,9 +113,12 @@ class Rehearsal:
       batches = [_check.take(superbatch, group) for group in groups]
       return replay.run(weights, state, batches).grads
 
-    if not _difference(self.split.grads, self.whole.grads) <= _check.FLOAT32:
+    if _difference(self.split.grads, self.whole.grads) > _check.FLOAT32:
       ends = np.cumsum([len(jax.tree.leaves(x)[0]) for x in batches])
       with _room.optional('the search for a cause', notes):
+        # It holds several gradients on the host, in float64.
+        if 10 * memory.nbytes(self.whole.grads) > _room.free_on_host():
+          raise MemoryError('the host has too little memory')
         self._verdict = _check.diagnose(
             run, np.split(np.arange(ends[-1]), ends[:-1]))
 
@@ -127,23 +131,28 @@ class Rehearsal:
       row.update(self.split.sizes[i] if self.split else UNMEASURED)
     gradients = 0
     if self.whole:
-      whole = _check.flatten(self.whole.grads)
-      gradients = len(whole)
+      leaves = jax.tree.leaves(self.whole.grads)
+      gradients, size = sum(map(np.size, leaves)), _norm(leaves)
       rows[-1]['difference'] = _finite(_difference(grads, self.whole.grads))
       rows[-1]['whole_batch'] = {
           'loss': _finite(self.whole.loss),
-          'grad_norm': _finite(np.linalg.norm(whole)),
+          'grad_norm': _finite(size),
           'watched_grad': _finite(_weight.read(self.whole.grads, weight)),
           **self.whole.sizes[0]}
-      if not whole.any():
-        rows[-1]['difference'] = None
-        self._notes.append('The gradient is all zeros, which proves nothing.')
+      if rows[-1]['difference'] is None:
+        self._notes.append('A gradient of zeros or NaNs proves nothing.')
     return Report(
         rows, weight, value_before, rate, gradients, self._verdict, self._notes)
 
 
 def _difference(grads: Tree, whole: Tree) -> float:
-  return _check.distance(_check.flatten(grads), _check.flatten(whole))
+  ours, theirs = map(jax.tree.leaves, (grads, whole))
+  return _norm(map(np.subtract, ours, theirs)) / (_norm(theirs) or math.nan)
+
+
+def _norm(arrays: Iterable[Any]) -> float:
+  """An array at a time, since all of a large model may not fit again."""
+  return math.sqrt(sum(np.square(x, dtype=float).sum() for x in arrays))
 
 
 def _finite(x: Any) -> float | None:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 from typing import Any, Self
 
+from flax import nnx
 import jax
 from ml_collections import ConfigDict
 import optax
@@ -33,6 +34,10 @@ def load_data(config: ConfigDict) -> tuple[data.Split, data.Split]:
           f'alone, and {mib(free)} is free. Lower it: the training set has '
           f'{len(train_set):,} examples.')
   return train_set, test_set
+
+
+def has_batchnorm(state: accumulation.State) -> bool:
+  return bool(nnx.state(accumulation.to_model(state), nnx.BatchStat))
 
 
 @dataclasses.dataclass

@@ -16,6 +16,7 @@ from gradaccum.run import _reporter
 from gradaccum.run import budget
 from gradaccum.run import logs
 from gradaccum.run import workdir
+from gradaccum.run._blueprint import has_batchnorm
 
 _MOST_PENDING = 20  # Updates between two waits for the device.
 
@@ -33,7 +34,7 @@ class Follower:
     epochs = logs.read_lines(run.path / 'metrics.jsonl')
     self._collapse = _health.Collapse([
         *(row['loss'] for row in first if row['loss'] is not None),
-        *(line['train_loss'] for line in epochs)])
+        *(line['train_loss'] for line in epochs)], has_batchnorm(state))
     self._warned = False
 
   def add(self, state: State, totals: Sums) -> None:

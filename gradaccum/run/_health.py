@@ -26,9 +26,10 @@ def require_finite(updates: Sequence[Sums], state: Tree, last: int) -> None:
 class Collapse:
   """Follows the training loss, to tell when too high a rate has wrecked it."""
 
-  def __init__(self, earlier: Iterable[float]) -> None:
+  def __init__(self, earlier: Iterable[float], batchnorm: bool) -> None:
     """`earlier` has the losses that a resumed run has logged, in order."""
     self._losses = list(earlier)  # The first update's, then one per window.
+    self._batchnorm = batchnorm
     self._worst = max(self._losses, default=0.0)
     self._loss = self._count = 0.0
 
@@ -52,7 +53,7 @@ class Collapse:
     else:
       return None
     cause = 'Accumulation is not the cause: the whole batch would do the same.'
-    if config.norm == 'batch' and config.accum_steps > 1:
+    if self._batchnorm and config.accum_steps > 1:
       cause = 'BatchNorm on very small micro-batches can add to that.'
     return (
         f'Training has collapsed: the loss {story}. The learning rate is too '

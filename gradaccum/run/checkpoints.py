@@ -45,7 +45,8 @@ def save(folder: pathlib.Path, state: State, epoch: dict[str, float]) -> None:
   folder.mkdir(exist_ok=True)
   # Orbax would find out too, but in pages of logs from several threads.
   needed = sum(x.nbytes for x in arrays.values()) + _METADATA_BYTES
-  if shutil.disk_usage(folder).free < needed:
+  disk = shutil.disk_usage(folder)
+  if disk.total and disk.free < needed:  # Some mounts report no sizes.
     raise OSError(errno.ENOSPC, 'No space left on device')
   with (
       _plain_path({'checkpoints': folder}) as path,
@@ -83,6 +84,8 @@ def load(folder: pathlib.Path) -> Arrays:
       arrays = reader.restore(plain)
       if arrays.pop('checksum') != _checksum(arrays):
         raise ValueError('wrong checksum')
+    except (MemoryError, PermissionError):  # No fault of the checkpoint's.
+      raise
     except Exception as error:  # Orbax raises many kinds, `Exception` included.
       raise InputError(
           f'The checkpoint {path} is damaged. Move that folder away to fall '

@@ -34,7 +34,7 @@ def write_text(path: pathlib.Path, text: str) -> None:
 
 
 def write_json(path: pathlib.Path, value: Any) -> None:
-  write_text(path, json.dumps(value, indent=2, default=str) + '\n')
+  write_text(path, json.dumps(value, indent=2) + '\n')
 
 
 def read_lines(path: pathlib.Path) -> Iterator[dict[str, Any]]:
@@ -76,12 +76,17 @@ class Logs:
     """Starts the events over from the logs, so that none is ever doubled."""
     if not parallel.is_first_host():
       return
+    # It would spend seconds importing PyTorch, for one type annotation.
+    hidden = sys.modules.setdefault('torch', None) is None  # type: ignore[arg-type]
     try:
-      import tensorboardX  # Late: where PyTorch is installed, it imports that.
+      import tensorboardX
     except ImportError:
       say('tensorboardX is not installed, so this run writes no TensorBoard '
           'events.')
       return
+    finally:
+      if hidden:
+        del sys.modules['torch']
     for path in self._folder.glob(EVENTS):
       path.unlink()
     self._events = tensorboardX.SummaryWriter(

@@ -18,6 +18,7 @@ from gradaccum.errors import InputError
 from gradaccum.errors import suggest
 from gradaccum.mnist import data
 from gradaccum.run import _disk
+from gradaccum.run import _stored
 
 _CHOICES = {
     'accumulation': tuple(accumulation.STRATEGIES),
@@ -53,7 +54,7 @@ def check(
   With `defaults`, it may be a fork's. Keys that it lacks take their defaults,
   keys of its own are kept, and train.py judges the model and the optimizer.
   """
-  values = {**(defaults or {}), **config}
+  values = _stored.with_defaults(config, defaults or {})
   known = {*KEYS, *(defaults or ())}
   for key in set(values) - known:
     if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
@@ -70,6 +71,7 @@ def check(
       values[key] = name if name in _CHOICES[key] else values[key]
     else:
       values[key] = _value(key, values[key])
+  _stored.require_storable(values)
   config = ConfigDict(values)
   if config.accumulation == 'none':
     config.accum_steps = 1

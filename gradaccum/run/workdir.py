@@ -22,7 +22,9 @@ from gradaccum.mnist import models
 from gradaccum.run import _keys
 from gradaccum.run import checkpoints
 from gradaccum.run import logs
+from gradaccum.run import _stored
 from gradaccum.run._blueprint import Blueprint
+from gradaccum.run._blueprint import has_batchnorm
 
 FORMAT_VERSION = 1
 # Checkpoints move first, so that a run half moved can't be resumed.
@@ -80,7 +82,7 @@ def open_run(
         stack.enter_context(lock(run.path))
         folder = run.path / 'checkpoints'
         if config.resume and checkpoints.latest(folder) is not None:
-          _check_resumable(run.path, config, checksum, defaults)
+          _check_resumable(run.path, config, checksum, defaults, blueprint)
           run.saved = checkpoints.load(folder)
           if blueprint:  # Refuses another model before anything is written.
             checkpoints.fill(blueprint.shapes, run.saved)
@@ -161,7 +163,7 @@ def _read_run(
     if run['format_version'] <= FORMAT_VERSION:
       config = dict(json.loads((path / 'config.json').read_bytes()))
       run['data_checksum'] = int(run['data_checksum'])
-      return run, _as_stored(defaults or ConfigDict()) | config
+      return run, _stored.with_defaults(config, defaults or {})
   except (OSError, ValueError, KeyError, TypeError) as error:
     raise InputError(
         f'run.json or config.json in {path} is missing or damaged. Restore it, '
@@ -171,24 +173,21 @@ def _read_run(
       f'reads up to {FORMAT_VERSION}. Upgrade gradaccum.')
 
 
-def _as_stored(config: ConfigDict) -> dict[str, Any]:
-  """Returns what config.json would give back: a tuple as a list, say."""
-  return json.loads(json.dumps(config.to_dict(), default=str))
-
-
 def _check_resumable(
     path: pathlib.Path, config: ConfigDict, checksum: int,
-    defaults: ConfigDict | None,
+    defaults: ConfigDict | None, blueprint: Blueprint | None,
 ) -> None:
   run, old = _read_run(path, defaults)
+  old, new = map(_stored.as_json, (old, config.to_dict()))
   free = set(_FREE_KEYS)
   if config.schedule == 'constant':
     free.add('num_epochs')
-  if config.norm == 'batch':  # Its statistics depend on the split.
+  # BatchNorm's statistics depend on the split.
+  if config.norm == 'batch' or (blueprint and has_batchnorm(blueprint.shapes)):
     free.remove('accum_steps')
   changes = [
       f'{key} (was {old.get(key)}, now {value})'
-      for key, value in _as_stored(config).items()
+      for key, value in new.items()
       if key not in free and old.get(key) != value]
   if checksum != run['data_checksum']:
     changes.append(f'dataset (its examples are not those of {old["dataset"]})')

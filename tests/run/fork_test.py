@@ -69,6 +69,18 @@ def test_own_model_with_stock_dropout_and_a_dict_of_metrics(
     workdir.load_model(tmp_path)
 
 
+def test_k_may_not_change_under_a_forks_own_batchnorm(
+    colours, tmp_path, monkeypatch):
+  monkeypatch.setattr(train, 'loss_fn', loss_fn)
+  monkeypatch.setattr(train, 'create_model', lambda *args: nnx.Sequential(
+      nnx.BatchNorm(270, rngs=nnx.Rngs(0)), create_model(*args)))
+  config = make_config(colours, max_updates=1, trace_every=0, resume=True)
+  train.train_and_evaluate(config, tmp_path)
+  config.accum_steps = 2
+  with pytest.raises(InputError, match='with accum_steps'):
+    train.train_and_evaluate(config, tmp_path)
+
+
 def test_the_cnn_takes_its_sizes_from_the_data(colours, tmp_path):
   config = make_config(colours, max_updates=1, trace_every=0)
   train.train_and_evaluate(config, tmp_path)

@@ -30,6 +30,7 @@ import train
     ({'learning_rate': np.nan}, 'learning_rate=nan'),
     ({'learning_rate': np.inf}, 'finite'),
     ({'dropout_rate': 1.0}, 'below 1'),
+    ({'dtype': np.float16}, "dtype=.*can't be saved"),
     ({'resume': 'no'}, 'True or False'),
     ({'dataset': 'nowhere.npz'}, 'neither a path'),
     ({'batch_size': 64, 'accum_steps': 10}, '(?s)size=640.*accum_steps=8')])
@@ -88,6 +89,14 @@ def test_own_keys_are_kept_and_missing_ones_take_their_defaults(tmp_path):
   given = type(default.get_config())({'smoothing': 0.1, 'model': 'ResNet'})
   config = validation.check(given, tmp_path, default.get_config())
   assert config.to_dict() == default.get_config().to_dict() | given.to_dict()
+
+
+def test_nested_keys_and_tuples_follow_their_defaults(tmp_path):
+  defaults = default.get_config()
+  defaults.mine = {'old': (1,), 'new': 2}
+  given = type(defaults)({'mine': {'old': [3, 4]}})
+  config = validation.check(given, tmp_path, defaults)
+  assert config.mine.to_dict() == {'old': (3, 4), 'new': 2}
 
 
 def test_help_lists_every_key_with_its_meaning():
