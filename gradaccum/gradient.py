@@ -69,8 +69,8 @@ def micro_step(forward: Callable, weights: Any, state: Any, batch: Any) -> Any:
 
 def divide(sums: Any, count: jax.Array) -> Any:
   """Turns sums into means. `x / count` could cost a copy of the weights."""
-  count = jnp.where(count == 0, 1, count)  # All padding: the sums are zeros.
-  return jax.tree.map(lambda x: x * (1 / count.astype(x.dtype)), sums)
+  scale = jnp.where(count == 0, 0, 1 / jnp.asarray(count, float))
+  return jax.tree.map(lambda x: x * scale.astype(x.dtype), sums)
 
 
 @functools.partial(jax.jit, static_argnums=0, donate_argnames='carry')

@@ -20,9 +20,9 @@ from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import models
 from gradaccum.run import _keys
+from gradaccum.run import _stored
 from gradaccum.run import checkpoints
 from gradaccum.run import logs
-from gradaccum.run import _stored
 from gradaccum.run._blueprint import Blueprint
 from gradaccum.run._blueprint import has_batchnorm
 
