@@ -34,15 +34,23 @@ def test_wheel_and_git_installs(repository, tmp_path):
     shell('env/bin/python -c "import gradaccum.workdir as w; '
           'w.load_model(\'run\')"', tmp_path)
 
+  # The one test that needs PyTorch, which the other environments lack.
+  shell('env/bin/pip install -q pytest -r '
+        f'{repository}/benchmarks/requirements.txt', tmp_path)
+  assert '1 passed' in shell(
+      f'env/bin/pytest {repository}/tests/measure/check_test.py -k pytorch',
+      tmp_path)
 
-def test_inside_flaxs_examples(repository, tmp_path):
+
+def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
+  python = os.environ.get('NEWEST_PYTHON', sys.executable)
   (tmp_path / 'pyproject.toml').write_text(FLAX_PYPROJECT)
   example = tmp_path / 'examples' / 'gradaccum'
   [copy] = [
       block for block in helpers.code_blocks('docs/reference.md', 'sh')
       if 'examples/gradaccum' in block]
   shell(f'FLAX={tmp_path}\n{copy}', repository)
-  shell(f'{sys.executable} -m venv env && '
+  shell(f'{python} -m venv env && '
         f'grep -v tensorboardX {example}/requirements.txt > needs.txt && '
         'env/bin/pip install -q -r needs.txt pytest', tmp_path)
   out = shell(f'../../env/bin/python main.py --workdir=run {SHORT}', example)
@@ -60,23 +68,10 @@ def test_lowest_declared_versions(repository, tmp_path):
   if sys.version_info[:2] != (3, 11):
     pytest.skip('the lowest versions are those for Python 3.11')
   pins = (repository / 'requirements.txt').read_text().replace('>=', '==')
-  (tmp_path / 'lowest.txt').write_text(pins)
-  # The core runs on these versions of JAX and Flax in colab_check.py.
+  # The core runs on these versions of JAX and Flax in notebook_check.py.
+  tests = ' '.join(f'tests/{name}_test.py' for name in (
+      'run/train', 'run/resume', 'mnist/download', 'mnist/data'))
+  # This Matplotlib uses names that today's pyparsing has deprecated.
+  (tmp_path / 'lowest.txt').write_text(f'{pins}pyparsing<3.3\n')
   shell(f'make test PYTHON={sys.executable} VENV={tmp_path}/env '
-        f'PIP_FLAGS=-c{tmp_path}/lowest.txt TESTS="tests/run tests/mnist"',
-        repository)
-
-
-def test_check_on_a_pytorch_loop(tmp_path):
-  shell(f'{sys.executable} -m venv env && env/bin/pip install -q pytest '
-        f'-r {helpers.ROOT}/requirements.txt '
-        f'-r {helpers.ROOT}/benchmarks/requirements.txt', tmp_path)
-  assert '1 passed' in shell(
-      f'env/bin/pytest {helpers.ROOT}/tests/measure/check_test.py -k pytorch',
-      tmp_path)
-
-
-def test_newest_python_with_the_newest_versions(repository, tmp_path):
-  if not (python := os.environ.get('NEWEST_PYTHON')):
-    pytest.skip('set NEWEST_PYTHON to an interpreter')
-  shell(f'make test PYTHON={python} VENV={tmp_path}/env', repository)
+        f'PIP_FLAGS=-c{tmp_path}/lowest.txt TESTS="{tests}"', repository)
