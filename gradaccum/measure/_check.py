@@ -225,13 +225,16 @@ def _weighting(right: list[float], used: list[float]) -> str:
 
 
 _CAVEAT = (
-    "A pass can't show everything: equal counts hide a mean of means, Adam "
-    'hides a wrong scale, and a sum that is never divided passes too.')
+    "A pass can't show everything: equal counts hide a mean of means, and Adam "
+    'hides a wrong scale. A summed loss that is never divided is also the same '
+    'for every k.')
 _RANDOM = (
-    'Two calls with the same input differ. Seed dropout or turn it off, and '
-    'start each call from the same weights and a cleared accumulator.')
+    'Two calls with the same input differ. Turn dropout off, as model.eval() '
+    'does, and start each call from the same weights and a cleared '
+    'accumulator.')
 _COUPLED = (
     "The whole batch's gradient is no weighted sum of its micro-batches', so "
-    'the examples affect each other: BatchNorm, a contrastive loss, or dropout '
-    'masks that depend on the split. Use GroupNorm or LayerNorm, the recipe '
-    'for contrastive losses, or a dropout key per example.')
+    'the examples affect each other. For BatchNorm, use GroupNorm or '
+    'LayerNorm. For a contrastive loss, see docs/recipes.md. If it is dropout, '
+    'whose masks depend on the split, no harm is done: check again after '
+    'model.eval().')
