@@ -4,6 +4,7 @@ import importlib
 from typing import Any, TYPE_CHECKING
 
 from gradaccum import _moved
+from gradaccum import _old_jax
 
 if TYPE_CHECKING:
   from gradaccum.gradient import value_and_grad
@@ -16,6 +17,7 @@ _HOMES = {
     'check': 'measure._check'}
 
 _moved.install()
+_old_jax.guard()
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ NOTEBOOKS = sorted(HERE.parents[1].glob('notebooks/*.ipynb'))
 PINS = HERE / 'colab-pins.txt'
 CORE = ('tests/gradient_test.py tests/accumulation_test.py tests/cases_test.py '
         'tests/sharding_test.py tests/exactness_test.py tests/docs_test.py '
-        'tests/measure')
+        'tests/old_jax_test.py tests/measure')
 each = pytest.mark.parametrize('path', NOTEBOOKS, ids=lambda path: path.stem)
 
 
