@@ -72,5 +72,19 @@ def sharded_like(tree: Tree, *sources: Tree) -> Tree:
   return jax.tree.map_with_path(place, tree)
 
 
+def on_mesh_of(shapes: Tree, arrays: Tree) -> Tree:
+  """Names real devices for shapes that know only an abstract mesh."""
+  shardings = (getattr(x, 'sharding', None) for x in jax.tree.leaves(arrays))
+  mesh = next(
+      (x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)
+
+  def place(x: Any) -> Any:
+    if mesh is None or not isinstance(x.sharding, jax.NamedSharding):
+      return x
+    return shape(x, jax.NamedSharding(mesh, x.sharding.spec))
+
+  return jax.tree.map(place, shapes)
+
+
 def _names(path: tuple) -> tuple[str, ...]:
   return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)

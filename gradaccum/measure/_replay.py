@@ -16,6 +16,7 @@ import optax
 from gradaccum import _state
 from gradaccum import gradient
 from gradaccum.accumulation import Tree
+from gradaccum.measure import _abstract
 from gradaccum.measure import _compile
 from gradaccum.measure import _room
 from gradaccum.measure import memory
@@ -53,7 +54,7 @@ class Replay:
     inputs = self.forward, weights, state, batch
     shapes = self._jit(_forward_pass).eval_shape(inputs)
     _room.require(self.resident + memory.nbytes(shapes), self.limit_mb)
-    return shapes[0]
+    return _abstract.on_mesh_of(shapes[0], weights)
 
   def compile(self, weights: Tree, state: Tree, batch: Tree) -> list:
     """Starts compiling both passes."""

@@ -75,7 +75,8 @@ def load(folder: pathlib.Path) -> Arrays:
   handler = ocp.PyTreeCheckpointHandler(
       multiprocessing_options=_alone(),
       type_handler_registry=ocp.type_handlers.create_type_handler_registry(
-          (np.ndarray, OneByOne())))
+          (np.ndarray, OneByOne()),
+          (jax.Array, ocp.type_handlers.ArrayHandler())))  # Or it warns.
   with (
       _plain_path({file.name: file for file in files}) as plain,
       ocp.Checkpointer(handler, multiprocessing_options=_alone()) as reader,

@@ -85,7 +85,8 @@ def test_its_main_train_and_configs_run_over_todays_package(release):
   run = functools.partial(
       helpers.python, 'main.py', '--config=quick', cwd=release, PYTHONPATH='')
   flags = helpers.flags(stored_config(release / 'plain'))
-  assert 'Test accuracy' in run('--workdir=plain', *flags).stdout
+  resumed = run('--workdir=plain', *flags)
+  assert 'Test accuracy' in resumed.stdout and not resumed.stderr
   assert_ends_as_the_release_did(release, 'plain')
   assert 'update 1:' in run('--workdir=anew', *flags).stdout
   assert (release / 'anew' / 'trace.png').exists()
