@@ -113,9 +113,9 @@ def test_estimate_of_a_plain_pytree_of_shapes():
   x, tx = np.zeros((512, 256), 'f'), optax.masked(ADAM, {'w': True})
 
   def update(carry, x):
-    _, grads = gradaccum.value_and_grad(dense_loss, 4)(carry[0], x)
+    loss, grads = gradaccum.value_and_grad(dense_loss, 4)(carry[0], x)
     change, opt_state = tx.update(grads, carry[1])
-    return optax.apply_updates(carry[0], change), opt_state
+    return optax.apply_updates(carry[0], change), opt_state, loss
 
   carry = weights, jax.eval_shape(tx.init, weights)
   assert memory.estimate(weights, dense_loss, tx, x, 4).peak == pytest.approx(
