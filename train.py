@@ -1,5 +1,8 @@
 """Trains a classifier on MNIST, accumulating gradients over micro-batches.
 
+Each *update* of the optimizer learns from one *superbatch* of examples, cut
+into k *micro-batches*. A *micro-step* takes the gradient of one of those.
+
 Read this, then gradaccum/gradient.py. A fork edits this file and configs/.
 """
 
