@@ -35,29 +35,54 @@ def conv3x3(
         f'or groups; got kernel {kernel.shape}, strides {strides}, padding '
         f'{padding!r} and {options}.')
   n, height, width, channels = x.shape
-  x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)))
+  if channels == 1:
+    y = _in_planes(x, kernel)
+  elif height % 2:
+    rows = [_shift(x, 1, by) for by in (1, 0, -1)]
+    y = _times(jnp.concatenate(list(map(_widen, rows)), axis=-1), kernel)
+  else:
+    y = _winograd(x, kernel)
+  return y.reshape(n, height, width, -1)
 
-  def slide(rows: list[jax.Array], weights: jax.Array) -> jax.Array:
-    """Multiplies every patch, `len(rows)` high and 3 wide, by the weights."""
-    patches = jnp.concatenate(
-        [row[:, :, j:j + width] for row in rows for j in range(3)], axis=-1)
-    size = patches.shape[-1]
-    y = patches.reshape(-1, size) @ weights.reshape(size, -1)
-    return y.reshape(*patches.shape[:-1], -1)
 
-  if channels == 1 or height % 2:
-    return slide([x[:, i:i + height] for i in range(3)], kernel)
+def _in_planes(x: jax.Array, kernel: jax.Array) -> jax.Array:
+  """With one channel, nine shifted images are quicker to copy than patches."""
+  _, height, width, _ = x.shape
+  x = jnp.pad(x[..., 0], ((0, 0), (1, 1), (1, 1)))
+  planes = jnp.stack(
+      [x[:, i:i + height, j:j + width] for i in range(3) for j in range(3)])
+  return planes.reshape(9, -1).T @ kernel.reshape(9, -1)
 
-  # Winograd's F(2, 3) down the image: two output rows from four products, not
-  # six, and patches of 6 copies of the input, not 9.
-  x = x.reshape(n, -1, 2, width + 2, channels)
-  a, b, c, d = x[:, :-1, 0], x[:, :-1, 1], x[:, 1:, 0], x[:, 1:, 1]
+
+def _winograd(x: jax.Array, kernel: jax.Array) -> jax.Array:
+  """F(2, 3) down the image: two output rows from four products, not six."""
+  n, _, width, channels = x.shape
+  pairs = x.reshape(n, -1, 2, width, channels)
+  even, odd = _widen(pairs[:, :, 0]), _widen(pairs[:, :, 1])
   top, middle, bottom = kernel
-  p = slide([a - c], top)
-  q = slide([b + c], (top + middle + bottom) / 2)
-  r = slide([c - b], (top - middle + bottom) / 2)
-  s = slide([b - d], bottom)
-  return jnp.stack([p + q + r, q - r - s], axis=2).reshape(n, height, width, -1)
+  p = _times(_shift(odd, 1, 1) - odd, top)
+  q = _times(even + odd, (top + middle + bottom) / 2)
+  r = _times(odd - even, (top - middle + bottom) / 2)
+  s = _times(even - _shift(even, 1, -1), bottom)
+  return jnp.stack([p + q + r, q - r - s], axis=2)
+
+
+def _widen(x: jax.Array) -> jax.Array:
+  """Gives each pixel the channels of its left and right neighbours too."""
+  return jnp.concatenate([_shift(x, 2, 1), x, _shift(x, 2, -1)], axis=-1)
+
+
+def _shift(x: jax.Array, axis: int, by: int) -> jax.Array:
+  """Like `jnp.roll`, but what comes in at the edge is zeros."""
+  edges = [(by, -by, 0) if i == axis else (0, 0, 0) for i in range(x.ndim)]
+  return jax.lax.pad(x, jnp.zeros((), x.dtype), edges)
+
+
+def _times(patches: jax.Array, weights: jax.Array) -> jax.Array:
+  """Multiplies each pixel's patch by the weights, in one matrix product."""
+  *pixels, size = patches.shape
+  y = patches.reshape(-1, size) @ weights.reshape(size, -1)
+  return y.reshape(*pixels, -1)
 
 
 def avg_pool2x2(x: jax.Array) -> jax.Array:
