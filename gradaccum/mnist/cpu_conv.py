@@ -81,8 +81,9 @@ def _shift(x: jax.Array, axis: int, by: int) -> jax.Array:
 def _times(patches: jax.Array, weights: jax.Array) -> jax.Array:
   """Multiplies each pixel's patch by the weights, in one matrix product."""
   *pixels, size = patches.shape
-  y = patches.reshape(-1, size) @ weights.reshape(size, -1)
-  return y.reshape(*pixels, -1)
+  # Their gradient is quicker this way round. The barrier keeps it so.
+  rows = jax.lax.optimization_barrier(weights.reshape(size, -1).T)
+  return jnp.inner(patches.reshape(-1, size), rows).reshape(*pixels, -1)
 
 
 def avg_pool2x2(x: jax.Array) -> jax.Array:
@@ -92,15 +93,23 @@ def avg_pool2x2(x: jax.Array) -> jax.Array:
 
 @jax.custom_vjp
 def _pool(x: jax.Array) -> jax.Array:
-  return (x[:, ::2, ::2] + x[:, 1::2, ::2]
-          + x[:, ::2, 1::2] + x[:, 1::2, 1::2]) / 4
+  return _quarter(
+      x[:, ::2, ::2] + x[:, 1::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, 1::2])
 
 
 def _pool_backward(_: None, grad: jax.Array) -> tuple[jax.Array]:
   """Its gradient is mere copying."""
-  n, h, w, c = grad.shape
-  wider = jnp.concatenate([grad / 4] * 2, axis=-1).reshape(n, h, -1)
-  return (jnp.concatenate([wider] * 2, axis=-1).reshape(n, 2 * h, 2 * w, c),)
+  return (_quarter(grad).repeat(2, axis=1).repeat(2, axis=2),)
 
 
 _pool.defvjp(lambda x: (_pool(x), None), _pool_backward)
+
+
+def _quarter(x: jax.Array) -> jax.Array:
+  """Returns `x / 4`, in a branch that keeps the code on its two sides apart.
+
+  Otherwise XLA fuses them, reshapes and all, into one slow loop. On a CPU, a
+  barrier alone doesn't stop that, but it does hide that the branch is certain.
+  """
+  always = jax.lax.optimization_barrier(True)
+  return jax.lax.cond(always, lambda x: x / 4, jnp.zeros_like, x)
