@@ -25,11 +25,13 @@ def start(lowered: jax.stages.Lowered, **options: Any) -> futures.Future:
 
 
 @functools.cache
-def haste() -> dict[str, Any]:
-  """Returns options under which a CPU compiles soonest, and runs slowly."""
+def haste(level: int = 0) -> dict[str, Any]:
+  """Returns options under which a CPU compiles soon, and runs less quickly."""
   if jax.default_backend() != 'cpu':
     return {}
-  quicker = {**UNOPTIMISED, 'xla_cpu_use_fusion_emitters': False}
+  quicker: dict[str, Any] = {
+      'xla_backend_optimization_level': level,
+      'xla_cpu_use_fusion_emitters': False}
   with contextlib.suppress(jax.errors.JaxRuntimeError):  # JAX 0.12 lacks that.
     jax.jit(lambda: ()).lower().compile(quicker)
     return quicker
@@ -39,4 +41,5 @@ def haste() -> dict[str, Any]:
 @functools.cache
 def hasty(function: Callable, **arguments: Any) -> Any:
   """Returns `jax.jit(function)`, to be compiled in haste."""
-  return jax.jit(function, compiler_options=haste(), **arguments)
+  # At level 0, one replay would lose more time than its compiling saved.
+  return jax.jit(function, compiler_options=haste(level=1), **arguments)

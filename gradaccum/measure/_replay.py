@@ -4,9 +4,8 @@ A compiled micro-step hides its activations. Here the forward pass returns them
 as real arrays, and the backward pass is a second call.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -22,7 +21,6 @@ from gradaccum.measure import _room
 from gradaccum.measure import memory
 
 FIELDS = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
-_careful = functools.cache(jax.jit)
 
 
 class Result(NamedTuple):
@@ -40,19 +38,17 @@ class Replay:
     resident: the bytes of the caller's arrays that count as in use. Whatever
       else the process holds is left out of the measurements.
     limit_mb: the most that it may need; 0 for whatever the device has.
-    k: how many micro-batches an update has.
   """
 
   forward: Any
   resident: int
   limit_mb: float
-  k: int
   _jobs: dict[tuple, list] = dataclasses.field(default_factory=dict)
 
   def size_up(self, weights: Tree, state: Tree, batch: Tree) -> Tree:
     """Returns the activations' shapes, or raises if they alone can't fit."""
     inputs = self.forward, weights, state, batch
-    shapes = self._jit(_forward_pass).eval_shape(inputs)
+    shapes = _compile.hasty(_forward_pass).eval_shape(inputs)
     _room.require(self.resident + memory.nbytes(shapes), self.limit_mb)
     return _abstract.on_mesh_of(shapes[0], weights)
 
@@ -62,9 +58,10 @@ class Replay:
     if key not in self._jobs:
       inputs = self.forward, weights, state, batch
       activations = self.size_up(weights, state, batch)
+      forward, backward = map(_compile.hasty, (_forward_pass, _backward_pass))
       self._jobs[key] = [
-          _compile.start(self._jit(_forward_pass).lower(inputs)),
-          _compile.start(self._jit(_backward_pass).lower(inputs, activations))]
+          _compile.start(forward.lower(inputs)),
+          _compile.start(backward.lower(inputs, activations))]
     return self._jobs[key]
 
   def run(self, weights: Tree, state: Tree, batches: Sequence[Tree]) -> Result:
@@ -83,17 +80,17 @@ class Replay:
       self._require_room(weights, state, batch, memory.nbytes(total))
       inputs = self.forward, weights, state, batch
       before = in_use(total)
-      backward, new_state, sums = self._jit(_forward_pass)(inputs)
+      backward, new_state, sums = _compile.hasty(_forward_pass)(inputs)
       loss, count = map(float, sums)
       del sums
       after_forward = in_use(backward)
-      grads = self._jit(_backward_pass)(inputs, backward)
+      grads = _compile.hasty(_backward_pass)(inputs, backward)
       del backward  # It held the activations.
       after_backward = in_use(grads)
       sizes.append(dict(zip(
           FIELDS, (before, after_forward, after_backward), strict=True)))
       if count:  # Padding alone adds nothing.
-        add = self._jit(optax.tree.add, donate_argnums=0)
+        add = _compile.hasty(optax.tree.add, donate_argnums=0)
         total = grads if total is None else add(total, grads)
         state = _resolve(new_state, inputs)
         loss_sum, count_sum = loss_sum + loss, count_sum + count
@@ -104,11 +101,6 @@ class Replay:
     return Result(
         jax.tree.map(lambda x: x / count_sum, total), loss_sum / count_sum,
         sizes)
-
-  def _jit(self, function: Callable, **arguments: Any) -> Any:
-    """Compiling well pays only for many micro-steps."""
-    jit = _compile.hasty if self.k <= 16 else _careful
-    return jit(function, **arguments)
 
   def _require_room(
       self, weights: Tree, state: Tree, batch: Tree, accumulator: int

@@ -62,7 +62,7 @@ def watch(
   forward = Partial(_forward, Partial(loss_fn), graphdef, frozen)
   resident = memory.nbytes((weights, state, frozen, batches))
   rehearsal = _report.Rehearsal(
-      _replay.Replay(forward, resident, memory_limit_mb, len(batches)),
+      _replay.Replay(forward, resident, memory_limit_mb),
       weights, state, batches, whole)
   if weight is None:
     weight = (_weight.by_gradient(rehearsal.split.grads) if rehearsal.split

@@ -51,7 +51,7 @@ class Tracer:
     self._replay = _replay.Replay(
         Partial(
             _state.forward, Partial(parallel.shared(loss_fn)), shapes.graphdef),
-        memory.nbytes((shapes, superbatch)), limit, k)
+        memory.nbytes((shapes, superbatch)), limit)
     first = next(accumulation._slices(superbatch, k))
 
     def prepare(kind: type[memory.Metered], *batches: Tree) -> memory.Metered:
