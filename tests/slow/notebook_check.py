@@ -66,6 +66,19 @@ def test_the_set_up_cell_asks_for_an_upload_or_clones(repository, tmp_path):
       "GIT_URL = ''", f"GIT_URL = 'file://{repository}'"))
 
 
+def test_the_set_up_cell_keeps_to_the_versions_required(monkeypatch):
+  commands = []
+  monkeypatch.chdir(HERE.parents[1])
+  monkeypatch.setattr('sys.path', [*sys.path])
+  monkeypatch.setattr(
+      'importlib.metadata.distributions', lambda name: [name] * (name != 'jax'))
+  monkeypatch.setattr('subprocess.run', lambda x, check: commands.append(x))
+  exec(set_up_cell(), {})
+  [[*_, flag, jax]] = commands
+  assert flag == '-q' and jax.startswith('jax>=')
+  assert jax in pathlib.Path('requirements.txt').read_text().split()
+
+
 def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   from helpers import shell
 
