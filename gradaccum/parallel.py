@@ -77,8 +77,8 @@ def shared(loss_fn: LossFn) -> LossFn:
 
 def replicate(tree: Tree) -> Tree:
   """Puts the first host's values on every device."""
-  if jax.device_count() == 1:
-    return jax.tree.map(jnp.array, tree)
+  if jax.device_count() == 1:  # One program, or each shape would compile one.
+    return jax.jit(lambda tree: jax.tree.map(jnp.array, tree))(tree)
   if jax.process_count() > 1:
     tree = multihost_utils.broadcast_one_to_all(jax.device_get(tree))
   return jax.device_put(tree, NamedSharding(_mesh(), P()))
