@@ -15,7 +15,10 @@ _FLAG = '--xla_cpu_use_xnnpack=false'
 
 
 def guard() -> None:
-  version = tuple(map(int, re.findall(r'\d+', metadata.version('jaxlib'))))
+  try:
+    version = tuple(map(int, re.findall(r'\d+', metadata.version('jaxlib'))))
+  except metadata.PackageNotFoundError:  # The checks need no JAX.
+    return
   flags = os.environ.get('XLA_FLAGS', '')
   if version >= (0, 8, 3) or 'xla_cpu_use_xnnpack' in flags:
     return
