@@ -22,17 +22,18 @@ import surface
 
 RUNS = {
     'plain': {},
-    'lr[0.1]': {  # The release could save here, but not load.
+    'lr[0.1]': {  # 43d93a8 could save here, but not load.
         'accumulation': 'multisteps', 'norm': 'batch', 'dropout_rate': 0.2,
         'weight_decay': 0.01, 'clip_norm': 1.0}}
 
 
 def write_api(out):
-  files = [*pathlib.Path().glob('*.py'), *pathlib.Path().glob('[gc]*/*.py')]
+  files = [*pathlib.Path().glob('*.py'), *pathlib.Path().glob('[gc]*/**/*.py')]
   api = {}
   for path in sorted(files):
-    if path.stem != '__init__':
-      module = importlib.import_module('.'.join(path.with_suffix('').parts))
+    parts = [part for part in path.with_suffix('').parts if part != '__init__']
+    if not any(part.startswith('_') for part in parts):
+      module = importlib.import_module('.'.join(parts))
       api[module.__name__] = dict(
           entry for name in surface.defined_names(module)
           for entry in surface.describe(name, getattr(module, name)))
@@ -45,7 +46,7 @@ def write_runs(out):
   from gradaccum import models
   import train
 
-  def mostly_zeros(config, create=models.create):
+  def mostly_zeros(config, *_, create=models.create):
     """Units whose weights are 0 stay 0, so the checkpoints pack small."""
     model = create(config)
     for layer in model.conv1, model.conv2, model.dense1:
@@ -54,7 +55,7 @@ def write_runs(out):
       layer.kernel[...] = jnp.where(kept, 3 * layer.kernel[...], 0)
     return model
 
-  models.create = mostly_zeros
+  models.create = train.create_model = mostly_zeros
   os.chdir(out)
   with np.load(data.SAMPLE) as sample:
     np.savez('digits.npz', **{name: x[:40] for name, x in sample.items()})

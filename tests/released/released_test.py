@@ -10,22 +10,25 @@ from ml_collections import ConfigDict
 import numpy as np
 import pytest
 
+from gradaccum import accumulation
 from gradaccum import checkpoints
 from gradaccum import workdir
 import helpers
 import surface
 import train
 
-ARCHIVE = pathlib.Path(__file__).with_name('43d93a8.zip')
-pytestmark = pytest.mark.skipif(
-    not ARCHIVE.exists(), reason='the released files were not copied')
+NAMES = {'43d93a8': 172, '7fe40d1': 161}  # How many each release offered.
 
 
-@pytest.fixture
-def release(tmp_path, monkeypatch):
-  shutil.unpack_archive(ARCHIVE, tmp_path)
-  monkeypatch.chdir(tmp_path)
-  return tmp_path
+@pytest.fixture(params=NAMES)
+def release(request, tmp_path, monkeypatch):
+  archive = pathlib.Path(__file__).with_name(f'{request.param}.zip')
+  if not archive.exists():
+    pytest.skip('the released files were not copied')
+  folder = tmp_path / request.param
+  shutil.unpack_archive(archive, folder)
+  monkeypatch.chdir(folder)
+  return folder
 
 
 def still_takes(old, new):
@@ -39,7 +42,7 @@ def still_takes(old, new):
 
 def test_every_name_imports_and_takes_its_arguments(release):
   api = json.loads((release / 'api.json').read_text())
-  assert sum(map(len, api.values())) == 172
+  assert sum(map(len, api.values())) == NAMES[release.name]
   for module, names in api.items():
     for name, old in names.items():
       value = functools.reduce(
@@ -96,6 +99,9 @@ def test_its_main_train_and_configs_run_over_todays_package(release):
     'page', ['optax', 'memory', 'how-it-works', 'reference'])
 def test_its_doc_snippets_run(release, page, capsys, monkeypatch):
   shutil.copytree('plain', 'runs/quick')
-  shutil.copy(helpers.ROOT / 'gradaccum' / 'accumulation.py', release)
+  shutil.copy(accumulation.__file__, release / 'accumulation.py')
   monkeypatch.syspath_prepend(release)
-  assert helpers.run_snippets(release / 'docs' / f'{page}.md', capsys)
+  path = release / 'docs' / f'{page}.md'
+  if (release.name, page) == ('7fe40d1', 'reference'):  # The rest need files.
+    path.write_text(path.read_text().partition('## Stopping')[2])
+  assert helpers.run_snippets(path, capsys)

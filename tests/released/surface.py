@@ -6,10 +6,13 @@ import inspect
 
 
 def defined_names(module):
-  """Returns the public names that the module's own source assigns."""
-  names = []
+  """Returns the public names that the module's own source assigns or offers."""
+  names = list(vars(module).get('__all__', ()))
   for node in ast.parse(inspect.getsource(module)).body:
+    if isinstance(node, ast.ImportFrom):  # `x as x` offers the name again.
+      names += [x.name for x in node.names if x.asname == x.name]
     targets = getattr(node, 'targets', [getattr(node, 'target', None)])
+    targets = [x for one in targets for x in getattr(one, 'elts', [one])]
     names += [getattr(node, 'name', '_')]
     names += [target.id for target in targets if isinstance(target, ast.Name)]
   return [name for name in names if not name.startswith('_')]
