@@ -11,8 +11,8 @@ from ml_collections import config_flags
 
 from configs import default
 from gradaccum import parallel
+from gradaccum import run as runs
 from gradaccum.run import cli
-from gradaccum.run import compare
 import train
 
 CONFIGS = pathlib.Path(__file__).parent / 'configs'
@@ -34,9 +34,7 @@ def main(_: list[str]) -> None:
     parallel.connect(
         FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id)
     if FLAGS.mode == 'compare':
-      compare.run(
-          FLAGS.config, FLAGS.workdir, train.loss_fn, train.create_optimizer,
-          train.create_model, default.get_config())
+      runs.sweep(FLAGS.config, FLAGS.workdir, train, default.get_config())
     else:
       train.train_and_evaluate(FLAGS.config, FLAGS.workdir)
 

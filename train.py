@@ -1,12 +1,20 @@
 """Trains a classifier on MNIST, accumulating gradients over micro-batches.
 
 Each *update* of the optimizer learns from one *superbatch* of examples, cut
-into k *micro-batches*. A *micro-step* takes the gradient of one of those.
+into k *micro-batches*. A *micro-step* takes the gradient of one of those, and
+adds it to a running sum, the *accumulator*. One rule makes the update the whole
+batch's: sum the loss, sum the count of examples, divide once.
 
-Read this, then gradaccum/gradient.py. A fork edits this file and configs/.
+`scan_update` and `multisteps_update` are two ways to follow it. On a first
+reading, pass over `observe`, which records a micro-step for the tables, and
+`parallel`, which does nothing on one device. A fork edits this and configs/.
 """
 
+from collections.abc import Callable
+from functools import partial
+import operator
 import os
+from typing import Any
 
 from clu import metrics
 from flax import nnx
@@ -14,9 +22,10 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 import optax
+from optax import GradientTransformation
 
 from configs import default
-from gradaccum import accumulation
+from gradaccum import baselines
 from gradaccum import parallel
 from gradaccum import run as runs
 from gradaccum.errors import choose
@@ -25,24 +34,16 @@ from gradaccum.mnist import models
 
 
 def create_model(
-    config: ConfigDict, image_shape: tuple, num_classes: int
-) -> nnx.Module:
-  """Returns any NNX model. The two sizes come from the data."""
-  # `choose` returns the option that a config key names.
+    config: ConfigDict, image_shape: tuple, num_classes: int) -> nnx.Module:
+  """Returns any NNX model. `choose` picks the option that a key names."""
   model = choose(config, 'model', cnn=models.CNN, mlp=models.MLP)
-  return model(
-      nnx.Rngs(config.seed), config.norm, config.dropout_rate,
-      image_shape=image_shape, num_classes=num_classes)
+  return model(nnx.Rngs(config.seed), config.norm, config.dropout_rate,
+               image_shape=image_shape, num_classes=num_classes)
 
 
-def loss_fn(
-    model: nnx.Module, batch: data.Batch
-) -> tuple[jax.Array, jax.Array, metrics.Accuracy]:
-  """Returns the summed loss, the count of examples, and the metrics' sums.
-
-  Sums, not means: the sums of the micro-batches add up to the whole batch's,
-  however unevenly it is split. They are divided by the count once per update.
-  """
+@parallel.shared
+def loss_fn(model: nnx.Module, batch: data.Batch) -> tuple:
+  """Returns the *scores*: the summed loss, the count, and the metrics' sums."""
   mask, labels = batch['mask'], batch['label']  # Padding has a false mask.
   logits = model(batch['image'] / 255, mask, batch['key'])  # Keys for dropout.
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
@@ -51,14 +52,122 @@ def loss_fn(
   return jnp.sum(losses, where=mask), jnp.sum(mask), accuracy
 
 
-def create_optimizer(
-    config: ConfigDict, updates_per_epoch: int
-) -> tuple[optax.GradientTransformation, optax.Schedule]:
-  """Returns the optimizer and its schedule. Neither knows of micro-batches.
+def micro_step(model: nnx.Module, batch: data.Batch) -> tuple:
+  """Returns the gradient of one micro-batch's summed loss, and its scores."""
+  # JAX wants plain arrays, so take the model apart: its structure, its weights,
+  # and its other *state*, such as BatchNorm's averages or dropout's key.
+  graphdef, weights, state = nnx.split(model, nnx.Param, ...)
 
-  The optimizer sees one mean gradient per update. So the schedule counts
-  updates, and clipping and weight decay act once, as for one large batch.
-  """
+  def summed_loss(weights: nnx.State) -> tuple:
+    copy = nnx.merge(graphdef, weights, state, copy=True)
+    scores = loss_fn(copy, batch)
+    return scores[0], (scores, nnx.state(copy, nnx.Not(nnx.Param)))
+
+  grads, (scores, new_state) = jax.grad(summed_loss, has_aux=True)(weights)
+
+  # A micro-batch of padding alone may compute 0 / 0. Keep nothing of it.
+  real, result = scores[1] > 0, (grads, scores)
+  nnx.update(model, optax.tree.where(real, new_state, state))
+  return optax.tree.where(real, result, optax.tree.zeros_like(result))
+
+
+def cut(superbatch: data.Batch, k: int) -> data.Batch:
+  """Reshapes each array from [examples, ...] to [k, examples / k, ...]."""
+  return jax.tree.map(lambda x: x.reshape(k, -1, *x.shape[1:]), superbatch)
+
+
+def divide(accumulator: Any, count: jax.Array, weights: Any) -> Any:
+  """Returns the mean gradient, in the types that the weights have."""
+  mean = optax.tree.scale(jnp.where(count > 0, 1 / count, 0), accumulator)
+  return optax.tree.cast_like(mean, weights)
+
+
+# To *donate* the model and optimizer lets the new arrays overwrite the old.
+@nnx.jit(static_argnames=('k', 'observe'), donate_argnums=(0, 1))
+@parallel.per_device
+def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
+                superbatch: data.Batch, k: int, observe: Callable) -> tuple:
+  """By hand: one compiled call, which loops over the k micro-batches."""
+  graphdef, weights, state = nnx.split(model, nnx.Param, ...)
+
+  # `lax.scan` hands the *carry* from turn to turn, and stacks the rows.
+  def turn(carry: tuple, batch: data.Batch) -> tuple:
+    state, accumulator = carry
+    copy = nnx.merge(graphdef, weights, state, copy=True)
+    grads, scores = micro_step(copy, batch)  # Its memory is free again after.
+    accumulator = optax.tree.add(accumulator, grads)
+    row = scores, observe(copy, grads, accumulator)
+    return (nnx.state(copy, nnx.Not(nnx.Param)), accumulator), row
+
+  zeros = optax.tree.zeros_like(weights, float)  # Sums need 32 bits or more.
+  carry, (scores, seen) = jax.lax.scan(turn, (state, zeros), cut(superbatch, k))
+  state, accumulator = carry
+  nnx.update(model, state)
+
+  accumulator, scores = parallel.sum_over_devices((accumulator, scores))
+  _, counts, _ = scores
+  optimizer.update(model, divide(accumulator, counts.sum(dtype=float), weights))
+  return scores, seen
+
+
+def with_multisteps(tx: GradientTransformation, k: int) -> Any:
+  """Wraps the optimizer `tx`, to sum k gradients and divide before it runs."""
+
+  # Left to itself, MultiSteps divides by k, which is wrong if counts differ.
+  def apply(accumulator: Any, opt_state: Any, params: Any, count: Any) -> Any:
+    return tx.update(divide(accumulator, count, params), opt_state, params)
+
+  multi = optax.MultiSteps(
+      optax.GradientTransformationExtraArgs(tx.init, apply), k,
+      use_grad_mean=False, accumulator_dtype=float)
+
+  # It makes its zeros by multiplying by 0, which would keep a NaN for good.
+  def update(grads: Any, held: Any, params: Any, count: Any) -> Any:
+    grads = optax.tree.cast_like(grads, held.acc_grads)  # Its accumulator.
+    change, held = multi.update(grads, held, params, count=count)
+    applied, zeros = held.mini_step == 0, optax.tree.zeros_like(grads)
+    change = optax.tree.where(applied, change, zeros)
+    accumulator = optax.tree.where(applied, zeros, held.acc_grads)
+    return change, held._replace(acc_grads=accumulator)
+
+  return optax.GradientTransformationExtraArgs(multi.init, update)
+
+
+@nnx.jit(static_argnames='observe', donate_argnums=(0, 1))
+def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer,
+                    batch: data.Batch, count: Any, observe: Callable) -> tuple:
+  grads, scores = micro_step(model, batch)
+  count += scores[1]
+  row = scores, observe(model, grads, optimizer.opt_state)
+  # Only every k-th call moves a weight, though `optimizer.step` counts all.
+  optimizer.update(model, grads, count=count)
+  return count, row
+
+
+def multisteps_update(model: nnx.Module, optimizer: nnx.Optimizer,
+                      superbatch: data.Batch, k: int,
+                      observe: Callable) -> list:
+  """By Optax: k compiled calls, and the optimizer holds the accumulator."""
+  batches, count, rows = cut(superbatch, k), jnp.zeros(()), []
+  for i in range(k):
+    batch = jax.tree.map(operator.itemgetter(i), batches)
+    count, row = multisteps_turn(model, optimizer, batch, count, observe)
+    rows.append(row)
+  return rows
+
+
+def strategies(tx: GradientTransformation, k: int) -> dict[str, tuple]:
+  """The settings of the switch: each is an update, and its optimizer."""
+  return {
+      'scan': (scan_update, tx),
+      'multisteps': (multisteps_update, with_multisteps(tx, k)),
+      # To compare with: a loop in Python, and the whole batch at once.
+      'loop': (partial(baselines.loop_update, micro_step), tx),
+      'none': (partial(baselines.whole_update, micro_step), tx)}
+
+
+def create_optimizer(config: ConfigDict, updates_per_epoch: int) -> tuple:
+  """Returns the optimizer and its schedule, which see one mean per update."""
   rate, updates = config.learning_rate, config.num_epochs * updates_per_epoch
   schedule = choose(
       config, 'schedule',
@@ -76,35 +185,36 @@ def create_optimizer(
   return tx, schedule
 
 
-def evaluate(
-    model: nnx.Module, split: data.Split, rows: int
-) -> dict[str, float]:
+def evaluate(model: nnx.Module, split: data.Split, rows: int) -> dict:
   """Puts the model in eval mode and scores every example, `rows` at a time."""
   model.eval()
-  score = jax.jit(parallel.shared(loss_fn))  # Shared among the devices.
+  score = jax.jit(loss_fn)
   return runs.means([score(model, x) for x in data.batches(split, rows)])
 
 
 def train_and_evaluate(
-    config: ConfigDict, workdir: str | os.PathLike[str]
-) -> nnx.Module:
+    config: ConfigDict, workdir: str | os.PathLike[str]) -> nnx.Module:
   """Trains, writes the results to `workdir`; returns the model in eval mode."""
-  # `run` sees to checks, tables, logs, checkpoints and Ctrl-C.
-  with runs.start_run(config, workdir, default.get_config()) as run:
+  # `run` looks on. It sees to checks, tables, logs, checkpoints and Ctrl-C.
+  with runs.begin(config, workdir, default.get_config()) as run:
     config = run.config
+    model = create_model(config, run.image_shape, run.num_classes)
     tx, schedule = create_optimizer(config, run.updates_per_epoch)
-    strategy = accumulation.STRATEGIES[config.accumulation]  # The switch.
-    # `update` is `strategy(loss_fn, tx, k=config.accum_steps)`, with logging.
-    state, update = run.prepare(create_model, strategy, loss_fn, tx, schedule)
+    k = run.choose_k(model, tx, strategies)  # Or `config.accum_steps`.
+
+    options = strategies(run.watched(tx), k)
+    update, tx = choose(config, 'accumulation', **options)  # The switch.
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    run.start(model, optimizer, update, loss_fn, schedule)  # Or resumes.
 
     for epoch in run.epochs():
       for superbatch in epoch:
-        state = update(state, superbatch)  # k micro-steps, then the optimizer.
-
+        observe = run.observer(superbatch)
+        run.log(update(model, optimizer, superbatch, k, observe))
       # A micro-batch at a time, or testing would need the memory just saved.
-      model = accumulation.to_model(state)
-      size = config.batch_size // config.accum_steps
-      run.end_epoch(state, evaluate(model, run.test_set, size))
+      rows = config.batch_size // k
+      run.end_epoch(evaluate(nnx.clone(model), run.test_set, rows))
+  model.eval()
   return model
 
 

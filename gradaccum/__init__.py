@@ -1,4 +1,4 @@
-"""Gradient accumulation in Flax: `value_and_grad`, `watch` and `check`."""
+"""Gradient accumulation in Flax: `value_and_grad`, `plan`, `watch`, checks."""
 
 import importlib
 from typing import Any, TYPE_CHECKING
@@ -9,12 +9,13 @@ from gradaccum import _old_jax
 if TYPE_CHECKING:
   from gradaccum.gradient import value_and_grad
   from gradaccum.measure._check import check
+  from gradaccum.measure._plan import plan
   from gradaccum.measure._watch import watch
 
-__all__ = ['check', 'value_and_grad', 'watch']
+__all__ = ['check', 'plan', 'value_and_grad', 'watch']
 _HOMES = {
     'value_and_grad': 'gradient', 'watch': 'measure._watch',
-    'check': 'measure._check'}
+    'plan': 'measure._plan', 'check': 'measure._check'}
 
 _moved.install()
 _old_jax.guard()

@@ -1,33 +1,41 @@
-"""Keeps released import paths, such as `gradaccum.data`, working."""
+"""Keeps released import paths and names working, by forwarding them."""
 
+from collections.abc import Callable
 import importlib
 import importlib.abc
 import importlib.machinery
 import sys
 import types
+from typing import Any
 
-# Where each released module is now. Those in `_released` add, to today's
-# module, names that the example itself no longer uses.
+# Where each released module is now.
 HOMES = {
-    'budget': 'run.budget',
+    'accumulation': '_released.accumulation',
+    'budget': '_released.budget',
     'checkpoints': 'run.checkpoints',
     'cli': 'run.cli',
-    'compare': 'run.compare',
+    'compare': '_released.compare',
     'cpu_conv': 'mnist.cpu_conv',
     'data': 'mnist.data',
     'download': 'mnist.download',
     'formats': 'mnist.formats',
     'interrupts': 'run.interrupts',
     'logs': 'run.logs',
+    'measure.trace': '_released.observers',
     'memory': 'measure.memory',
     'models': 'mnist.models',
     'plots': '_released.plots',
-    'progress': 'run.progress',
+    'progress': 'run.logs',
     'report': '_released.report',
+    'run.budget': '_released.budget',
+    'run.compare': '_released.compare',
+    'run.progress': 'run.logs',
+    'run.tables': '_released.tables',
+    'run.workdir': '_released.workdir',
     'tables': '_released.tables',
     'trace': '_released.trace',
     'validation': 'run.validation',
-    'workdir': 'run.workdir',
+    'workdir': '_released.workdir',
 }
 
 
@@ -49,3 +57,24 @@ class _Importer(importlib.abc.MetaPathFinder, importlib.abc.Loader):
 
 def install() -> None:
   sys.meta_path.append(_Importer())
+
+
+def forward(module: str, **homes: str) -> Callable[[str], Any]:
+  """Returns a `__getattr__` for a module that has lost some of its names.
+
+  Args:
+    module: its `__name__`.
+    **homes: for each name, the module of `_released` that has it now.
+  """
+
+  def find(name: str) -> Any:
+    if name == '__all__':  # For `from module import *`.
+      return [*(x for x in vars(sys.modules[module]) if x[0] != '_'), *homes]
+    if name in homes:
+      home = importlib.import_module(f'gradaccum._released.{homes[name]}')
+      return getattr(home, name)
+    if f'{module}.{name}'.partition('.')[2] in HOMES:
+      return importlib.import_module(f'{module}.{name}')
+    raise AttributeError(f'module {module!r} has no attribute {name!r}')
+
+  return find

@@ -7,72 +7,83 @@ micro-batch. With one device, nothing here changes anything.
 from collections.abc import Callable, Iterator
 import contextlib
 import functools
-import inspect
+from typing import Any
 
+from flax import nnx
 import jax
 from jax.experimental import multihost_utils
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 import numpy as np
-import optax
 
-from gradaccum import accumulation
-from gradaccum.accumulation import LossFn
-from gradaccum.accumulation import Tree
+from gradaccum import _moved
 from gradaccum.errors import InputError
 
+Tree = Any
 _AXIS = 'devices'
-
-
-def spread(strategy: accumulation.Strategy) -> accumulation.Strategy:
-  """Returns the same strategy, run on all devices."""
-  if jax.device_count() == 1:
-    return strategy
-
-  @functools.wraps(strategy)
-  def build(
-      loss_fn: LossFn, tx: optax.GradientTransformation, k: int,
-      observe: accumulation.Observe = None,
-      jit: Callable = accumulation.donating_jit,
-  ) -> accumulation.Update:
-    # Left to itself, XLA all-reduces each micro-step's gradient.
-    automatic = strategy(shared(loss_fn), tx, k, observe, jit)
-    if observe or 'axis_name' not in inspect.signature(strategy).parameters:
-      return automatic
-
-    # Under `shard_map`, devices only talk where we say: once, after the loop.
-    # `check_vma=False` keeps `jax.grad` from adding a `psum` of its own.
-    def local_jit(update: Callable) -> Callable:
-      return jit(jax.shard_map(
-          update, mesh=_mesh(), in_specs=P(), out_specs=P(), check_vma=False))
-
-    def local_loss(model: Tree, batch: Tree) -> Tree:
-      return loss_fn(model, jax.tree.map(_own_rows, batch))
-
-    local = strategy(local_loss, tx, k, jit=local_jit, axis_name=_AXIS)
-
-    def update(state: accumulation.State, superbatch: Tree) -> Tree:
-      # State such as BatchNorm's must see whole micro-batches.
-      stateful = jax.tree.leaves(state.model_state)
-      return (automatic if stateful else local)(state, superbatch)
-
-    return update
-
-  return build
+__getattr__ = _moved.forward(__name__, spread='spread')
 
 
 @functools.cache  # The same function again is traced once.
-def shared(loss_fn: LossFn) -> LossFn:
+def shared(loss_fn: Callable) -> Callable:
   """Returns a loss that deals the rows of its batch out to the devices."""
 
+  def deal(x: Any) -> Any:
+    if not isinstance(x, jax.core.Tracer) or len(x) % jax.device_count():
+      return x
+    return jax.lax.with_sharding_constraint(x, NamedSharding(_mesh(), P(_AXIS)))
+
+  @functools.wraps(loss_fn)
   def shared_loss(model: Tree, batch: Tree) -> Tree:
-    if jax.device_count() > 1:
-      batch = jax.lax.with_sharding_constraint(
-          batch, NamedSharding(_mesh(), P(_AXIS)))
+    # Under a mesh, such as `per_device`'s, the rows have their places already.
+    if jax.device_count() > 1 and jax.sharding.get_abstract_mesh().empty:
+      batch = jax.tree.map(deal, batch)
     return loss_fn(model, batch)
 
   return shared_loss
+
+
+def per_device(update: Callable) -> Callable:
+  """Runs an update on each device alone, which must call `sum_over_devices`.
+
+  Left to itself, XLA would add up the devices' gradients in every micro-step.
+  """
+
+  @functools.wraps(update)
+  def spread_out(
+      model: nnx.Module, optimizer: nnx.Optimizer, superbatch: Tree, k: int,
+      observe: Callable,
+  ) -> Tree:
+    # State such as BatchNorm's must see whole micro-batches.
+    if jax.device_count() == 1 or nnx.state(model, nnx.Not(nnx.Param)):
+      return update(model, optimizer, superbatch, k, observe)
+    graphdef, state = nnx.split((model, optimizer))
+
+    def own_rows(x: jax.Array) -> jax.Array:
+      shares = x.reshape(k, jax.device_count(), -1, *x.shape[1:])
+      return shares[:, jax.lax.axis_index(_AXIS)].reshape(-1, *x.shape[1:])
+
+    def local(state: Tree, superbatch: Tree) -> Tree:
+      pair = nnx.merge(graphdef, state, copy=True)
+      result = update(*pair, jax.tree.map(own_rows, superbatch), k, observe)
+      return result, nnx.state(pair)
+
+    # `check_vma=False` keeps `jax.grad` from adding a sum of its own.
+    result, state = jax.shard_map(
+        local, mesh=_mesh(), in_specs=P(), out_specs=P(), check_vma=False,
+    )(state, superbatch)
+    nnx.update((model, optimizer), state)
+    return result
+
+  return spread_out
+
+
+def sum_over_devices(tree: Tree) -> Tree:
+  """Under `per_device`, adds up the devices' sums. Elsewhere XLA does it."""
+  if _AXIS in jax.sharding.get_abstract_mesh().manual_axes:
+    return jax.lax.psum(tree, _AXIS)
+  return tree
 
 
 def replicate(tree: Tree) -> Tree:
@@ -133,8 +144,3 @@ def together() -> Iterator[None]:
 
 def _mesh() -> jax.sharding.Mesh:
   return jax.sharding.Mesh(np.array(jax.devices()), (_AXIS,))
-
-
-def _own_rows(x: jax.Array) -> jax.Array:
-  shares = x.reshape(jax.device_count(), -1, *x.shape[1:])
-  return shares[jax.lax.axis_index(_AXIS)]

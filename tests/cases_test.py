@@ -1,7 +1,8 @@
 """Mistakes from public bug reports, each cut down to arithmetic.
 
-Others are in parallel_test.py, gradient_test.py, sharding_test.py and the
-recipes, which docs_test.py runs.
+Each runs through train.py's steps and, as 'old scan' and so on, through the
+released strategies. Others are in parallel_test.py, gradient_test.py,
+sharding_test.py and the recipes, which docs_test.py runs.
 """
 
 from flax import nnx
@@ -12,24 +13,25 @@ import optax
 import pytest
 from pytest import approx
 
-from gradaccum import accumulation
-from gradaccum.accumulation import STRATEGIES
-from gradaccum.measure import memory
-from gradaccum.measure import trace
+from gradaccum import run as runs
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _budget
+from gradaccum.run import _tracer
 from helpers import ALL
 from helpers import gradients
 from helpers import linear_loss
 from helpers import make_config
 from helpers import moves
 from helpers import SPLITTING
+from helpers import Steps
 from helpers import Weight
+from helpers import with_released
 import train
 
 SGD = optax.sgd(1.0)
-every = pytest.mark.parametrize('name', ALL)
-splitting = pytest.mark.parametrize('name', SPLITTING)
+every = pytest.mark.parametrize('name', with_released(ALL))
+splitting = pytest.mark.parametrize('name', with_released(SPLITTING))
 
 
 def plain_moves(tx, grads):
@@ -93,8 +95,7 @@ def test_weight_decay_acts_once(name, optimizer):
       weight_decay=0.1), 1)
   _, state = moves(name, tx, 4, [gradients([0] * 4)], Weight(1.0))
   assert state.params['w'] == approx(0.99)
-  counts = optax.tree.get_all_with_path(state.opt_state, 'count')
-  assert {int(count) for _, count in counts} == {1}
+  assert {int(x) for x in state.opt_state if x.dtype == 'int32'} == {1}
 
 
 @every
@@ -106,23 +107,19 @@ def test_clipping_sees_the_mean(name):
 
 @every
 def test_logged_loss(name):
-  update = STRATEGIES[name](linear_loss, SGD, 4)
-  state = accumulation.init(Weight(1.0), SGD)
-  _, totals, _ = update(state, gradients([1, 2, 3, 6]))
-  assert totals.loss / totals.count == 3
+  rows = Steps(name, linear_loss, SGD, 4, Weight(1.0))(gradients([1, 2, 3, 6]))
+  assert runs.means([scores for scores, _ in rows]) == {'loss': 3}
 
 
 @splitting
 def test_logged_norms(name):
-  model = Weight([0.0] * 4)
-
   def loss_fn(model, g):
     return (g @ model.w[...]).sum(), len(g), ()
 
-  update = STRATEGIES[name](loss_fn, SGD, 2, trace.observe)
-  state, _, seen = update(
-      accumulation.init(model, SGD), np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]))
-  first, second = trace.rows(seen, state)
+  steps = Steps(name, loss_fn, SGD, 2, Weight([0.0] * 4))
+  tracer = _tracer.Tracer(steps.model, 4)
+  result = steps(np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]), tracer.observe)
+  first, second = tracer.rows(result, steps.optimizer, 1, {})
   assert [first['grad_norm'], second['grad_norm']] == [5, 5]
   assert [first['accum_norm'], second['accum_norm']] == [5, 4]
   assert [first['cosine'], second['cosine']] == [None, approx(7 / 25)]
@@ -143,16 +140,18 @@ def test_each_micro_batch_has_its_own_mask(name, stock):
     keys = {} if stock else {'keys': batch['key']}
     return model.dropout(model.w[...], **keys).sum(), 1, ()
 
-  update = STRATEGIES[name](loss_fn, SGD, 4, trace.whole_trees)
+  def observe(model, grads, accumulator):
+    return {'gradient': jax.tree.leaves(grads)[0]}
+
   same_image = data.Split(np.ones(8), np.zeros(8))
 
   def masks(seed):
     dropout = (
         nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) if stock else models.Dropout(0.5))
-    state, result = accumulation.init(Dropped(dropout), SGD), []
+    steps, result = Steps(name, loss_fn, SGD, 4, Dropped(dropout)), []
     for batch in data.batches(same_image, 4, seed):
-      state, _, seen = update(state, batch)
-      result += [g.tobytes() for g in np.array(seen['gradient']['w'])]
+      rows = steps(batch, observe)
+      result += [seen['gradient'].tobytes() for _, seen in rows]
     return result
 
   assert masks(0) == masks(0)
@@ -161,11 +160,10 @@ def test_each_micro_batch_has_its_own_mask(name, stock):
 
 @every
 def test_batchnorm_state_survives(name):
-  update = STRATEGIES[name](lambda m, x: (m(x).sum(), len(x), ()), SGD, 2)
   model = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
-  state, _, _ = update(
-      accumulation.init(model, SGD), np.float32([[0], [2], [10], [12]]))
-  assert state.model_state['mean'] == approx(0.6 if name == 'none' else 1.19)
+  steps = Steps(name, lambda m, x: (m(x).sum(), len(x), ()), SGD, 2, model)
+  steps(np.float32([[0], [2], [10], [12]]))
+  assert steps.model.mean[0] == approx(0.6 if 'none' in name else 1.19)
 
 
 @every
@@ -203,8 +201,7 @@ def deep_loss(model, x):
 def test_temporaries_stay_flat(name):
   model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
   sizes = [
-      memory.estimate(
-          model, deep_loss, SGD, np.zeros((k * 256, 32), 'f'), k, name)
+      Steps(name, deep_loss, SGD, k, model).size(np.zeros((k * 256, 32), 'f'))
       for k in (2, 8, 32)]
   assert sizes[2].temporaries == approx(sizes[0].temporaries, rel=0.02)
   assert sizes[1].temporaries == approx(sizes[0].temporaries, rel=0.02)
@@ -223,17 +220,15 @@ def test_control_the_gradient_outside_the_scan_grows():
 @splitting
 def test_programs_do_not_grow_with_k(name):
   def size(k):
-    texts = {}
+    steps = Steps(name, linear_loss, SGD, k, Weight())
+    graphdef, state = nnx.split((steps.model, steps.optimizer))
 
-    def jit(function):
-      def call(*args):
-        texts[function] = jax.jit(function).lower(*args).as_text()
-        return jax.jit(function)(*args)
-      return call
+    def run(state):
+      pair = nnx.merge(graphdef, state, copy=True)
+      steps.update(*pair, gradients([1] * k), k, _budget.unobserved)
 
-    update = STRATEGIES[name](linear_loss, SGD, k, jit=jit)
-    update(accumulation.init(Weight(), SGD), gradients([1] * k))
-    return sum(text.count('\n') for text in texts.values())
+    calls = [x.params.get('jaxpr') for x in jax.make_jaxpr(run)(state).eqns]
+    return max(str(call).count(' = ') for call in set(calls))
 
   assert size(64) == approx(size(2), rel=0.05)
   # That nothing compiles after the first epoch is in run/train_test.py.
@@ -247,6 +242,5 @@ def test_forward_passes_see_micro_batches(name):
     rows.add(len(batch['g']))
     return linear_loss(model, batch)
 
-  STRATEGIES[name](loss_fn, SGD, 4)(
-      accumulation.init(Weight(), SGD), gradients([1] * 128))
-  assert rows == {128 if name == 'none' else 32}
+  Steps(name, loss_fn, SGD, 4, Weight())(gradients([1] * 128))
+  assert rows == {128 if 'none' in name else 32}

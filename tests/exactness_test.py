@@ -9,31 +9,31 @@ import numpy as np
 import optax
 import pytest
 
-from gradaccum import accumulation
-from gradaccum.accumulation import STRATEGIES
-from gradaccum.measure import trace
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _tracer
 from helpers import gap
 from helpers import make_config
 from helpers import SPLITTING
+from helpers import Steps
 import train
 
 SGD = optax.sgd(0.05)
 
 
 @functools.cache
-def strategy(name, k, observe=None):
-  return STRATEGIES[name](train.loss_fn, SGD, k, observe)
+def first_model(**overrides):
+  return models.create(make_config('sample', **overrides))
 
 
-@functools.cache
-def first_state(**overrides):
-  return models.init_state(make_config('sample', **overrides), SGD)
+def after(name, k, model, batch):
+  steps = Steps(name, train.loss_fn, SGD, k, model)
+  steps(batch)
+  return steps.model
 
 
-def after(name, k, state, batch, observe=None):
-  return strategy(name, k, observe)(jax.tree.map(jnp.copy, state), batch)[0]
+def weights(model):
+  return nnx.to_pure_dict(nnx.state(model, nnx.Param))
 
 
 def digits(real, rows):
@@ -43,23 +43,23 @@ def digits(real, rows):
 
 
 def test_strategies_agree_at_every_point_of_an_epoch():
-  state = first_state()
+  model = first_model()
   for batch in digits(4 * 128 + 96, 128):
-    whole = after('none', 1, state, batch)
-    assert gap(whole.params, state.params) > 1e-3
-    for name in SPLITTING:
-      assert gap(after(name, 4, state, batch), whole) < 1e-6, name
-    state = whole
+    whole = after('none', 1, model, batch)
+    assert gap(whole, model) > 1e-3
+    for name in *SPLITTING, 'old scan':
+      assert gap(after(name, 4, model, batch), whole) < 1e-6, name
+    model = whole
 
 
-@pytest.mark.parametrize('model', ['cnn', 'mlp'])
-def test_dropout_and_groupnorm_do_not_depend_on_the_split(model):
-  state = first_state(model=model, norm='group', dropout_rate=0.5)
+@pytest.mark.parametrize('kind', ['cnn', 'mlp'])
+def test_dropout_and_groupnorm_do_not_depend_on_the_split(kind):
+  model = first_model(model=kind, norm='group', dropout_rate=0.5)
   batch = next(digits(11, 16))
-  whole = after('none', 1, state, batch)
+  whole = after('none', 1, model, batch)
   for name, k in ('loop', 8), ('multisteps', 4), ('scan', 2):
-    assert gap(after(name, k, state, batch), whole) < 1e-6, name
-  other_masks = after('none', 1, state, batch | {'key': batch['key'] + 1})
+    assert gap(after(name, k, model, batch), whole) < 1e-6, name
+  other_masks = after('none', 1, model, batch | {'key': batch['key'] + 1})
   assert gap(other_masks, whole) > 1e-3
 
 
@@ -88,34 +88,35 @@ def ghost_loss(params, images, labels, groups):
 
 
 def test_batchnorm_is_ghost_batch_norm_and_never_sees_padding():
-  state, batch = first_state(norm='batch'), next(digits(11, 16))
+  model, batch = first_model(norm='batch'), next(digits(11, 16))
   batch['image'][11:] = 200  # 4 + 4 + 3 + 0 real rows; the padding is bright.
   grads, statistics = jax.jit(jax.grad(
       lambda params: ghost_loss(
           params, batch['image'][:11], batch['label'][:11], [4, 8]),
-      has_aux=True))(state.params)
-  expected = optax.tree.add_scale(state.params, -0.05, grads)
+      has_aux=True))(weights(model))
+  expected = optax.tree.add_scale(weights(model), -0.05, grads)
   for name in SPLITTING:
-    new = after(name, 4, state, batch)
-    assert gap(new.params, expected) < 1e-6, name
-    assert gap(new.model_state, statistics) < 1e-6, name
-  assert gap(after('none', 1, state, batch).params, expected) > 1e-4
+    new = after(name, 4, model, batch)
+    assert gap(weights(new), expected) < 1e-6, name
+    assert gap(nnx.state(new, nnx.BatchStat), statistics) < 1e-6, name
+  assert gap(weights(after('none', 1, model, batch)), expected) > 1e-4
 
 
 @pytest.mark.parametrize('name', SPLITTING)
 def test_tracing_leaves_the_weights_alone_and_tells_the_truth(name):
-  state, batch = first_state(), next(digits(100, 128))
-  new, _, seen = strategy(name, 4, trace.observe)(
-      jax.tree.map(jnp.copy, state), batch)
-  assert gap(new, after(name, 4, state, batch)) == 0
+  model, batch = first_model(), next(digits(100, 128))
+  steps = Steps(name, train.loss_fn, SGD, 4, model)
+  tracer = _tracer.Tracer(steps.model, 10)
+  result = steps(batch, tracer.observe)
+  assert gap(steps.model, after(name, 4, model, batch)) == 0
 
-  rows, so_far = trace.rows(seen, new), 0
+  rows, so_far = tracer.rows(result, steps.optimizer, 1, {}), 0
   for i, row in enumerate(rows):
     own = batch['mask'] & (np.arange(128) // 32 == i)
-    moved = after('none', 1, state, batch | {'mask': own})
+    moved = after('none', 1, model, batch | {'mask': own})
     g = np.concatenate([
         np.ravel(x) / 0.05
-        for x in jax.tree.leaves(optax.tree.sub(state.params, moved.params))
+        for x in jax.tree.leaves(optax.tree.sub(model, moved))
     ]).astype(float)
     assert row['examples'] == own.sum()
     assert row['grad_norm'] == pytest.approx(np.linalg.norm(g), rel=1e-4)
@@ -128,8 +129,8 @@ def test_tracing_leaves_the_weights_alone_and_tells_the_truth(name):
 
 
 def test_dropout_needs_keys_until_eval_mode():
-  model = accumulation.to_model(
-      first_state(model='mlp', norm='group', dropout_rate=0.5))
+  model = nnx.clone(
+      first_model(model='mlp', norm='group', dropout_rate=0.5))
   images = np.zeros((2, 28, 28, 1), 'f')
   with pytest.raises(ValueError, match='keys'):
     jax.eval_shape(lambda: model(images))

@@ -1,6 +1,8 @@
 """What several test files use."""
 
 import contextlib
+import functools
+import importlib.util
 import json
 import os
 import pathlib
@@ -16,8 +18,12 @@ import numpy as np
 import pytest
 
 from configs import default
-from gradaccum import accumulation
+from gradaccum._released import _adapter
+from gradaccum._released import accumulation
+from gradaccum.measure import _trace
 from gradaccum.mnist import models
+from gradaccum.run import _budget
+from gradaccum.run import _snapshot
 
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
@@ -111,15 +117,67 @@ def gradients(g, count=None, dtype=np.float32):
   return {'g': np.array(g, dtype), 'count': np.array(count, dtype)}
 
 
+def fork(**replaced):
+  """Returns a new copy of train.py, with other functions under some names."""
+  spec = importlib.util.spec_from_file_location('train', ROOT / 'train.py')
+  module = importlib.util.module_from_spec(spec)
+  spec.loader.exec_module(module)
+  vars(module).update(replaced)
+  return module
+
+
+@functools.cache
+def _strategies(loss_fn, released):
+  if released:
+    return _adapter.strategies(loss_fn, accumulation.STRATEGIES)
+  return fork(loss_fn=loss_fn).strategies
+
+
+@functools.cache  # The same optimizer again compiles nothing.
+def strategy(name, loss_fn, tx, k):
+  """Returns train.py's update and optimizer; for 'old scan', the released."""
+  old, _, name = name.rpartition(' ')
+  return _strategies(loss_fn, bool(old))(tx, k)[name]
+
+
+def with_released(names):
+  return [*names, *(f'old {name}' for name in names)]
+
+
+class Steps:
+  """A strategy at work on a copy of a model."""
+
+  def __init__(self, name, loss_fn, tx, k, model):
+    self.update, tx = strategy(name, loss_fn, tx, k)
+    graphdef, state = nnx.split(model)
+    self.k, self.model = k, nnx.merge(graphdef, jax.tree.map(jnp.copy, state))
+    self.optimizer = nnx.Optimizer(self.model, tx, wrt=nnx.Param)
+
+  def __call__(self, superbatch, observe=_budget.unobserved):
+    """Makes one update. Returns `(scores, seen)` for each micro-step."""
+    result = self.update(
+        self.model, self.optimizer, superbatch, self.k, observe)
+    return result if isinstance(result, list) else _trace.unstack(result)
+
+  @property
+  def state(self):
+    """The `params`, `model_state` and `opt_state`, as plain arrays."""
+    return jax.device_get(_snapshot.unwrap_keys(
+        _snapshot.take(self.model, self.optimizer, 0)))
+
+  def size(self, superbatch):
+    return _budget.size(
+        self.update, self.model, self.optimizer, superbatch, self.k)
+
+
 def moves(name, tx, k, superbatches, model=None):
   """Returns how far each update lowers the weight, and the last state."""
-  update = accumulation.STRATEGIES[name](linear_loss, tx, k)
-  state = accumulation.init(model or Weight(), tx)
-  values = [float(state.params['w'])]
+  steps = Steps(name, linear_loss, tx, k, model or Weight())
+  values = [float(steps.model.w[...])]
   for superbatch in superbatches:
-    state, _, _ = update(state, superbatch)
-    values.append(float(state.params['w']))
-  return list(-np.diff(values)), state
+    steps(superbatch)
+    values.append(float(steps.model.w[...]))
+  return list(-np.diff(values)), steps.state
 
 
 def xla_peak(function, *args):
@@ -180,3 +238,19 @@ def shell(command, cwd):
       text=True, timeout=2400)
   assert not result.returncode, result.stdout[-8000:] + result.stderr[-8000:]
   return result.stdout
+
+
+def reductions(program):
+  """Counts all-reduces of a 784-row gradient: inside a loop, and outside."""
+  bodies = dict(
+      re.findall(r'^(?:ENTRY )?(%\S+) .*{\n((?s:.*?))^}', program, re.M))
+  looped = set(re.findall(r'body=(%[\w.-]+)', program))
+  for _ in bodies:  # Whatever a loop's body calls is in the loop too.
+    looped |= {
+        callee for name in looped
+        for callee in re.findall(r'%[\w.-]+', bodies[name]) if callee in bodies}
+  found = [
+      name for name, body in bodies.items() for line in body.splitlines()
+      if re.search(r'f32\[[\d,]*784.* all-reduce(-start)?\(', line)]
+  inside = sum(name in looped for name in found)
+  return inside, len(found) - inside

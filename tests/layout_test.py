@@ -8,12 +8,15 @@ import pytest
 import helpers
 
 # What each part of the package may import of the project.
-CORE = {'gradient', '_state', 'accumulation'}
+CORE = {'gradient', '_moved'}
 ALLOWED = {
-    'gradient.py': set(), '_state.py': {'gradient'}, 'accumulation.py': CORE,
+    'gradient.py': set(), 'baselines.py': CORE,
     'parallel.py': CORE | {'errors'}, 'measure/*.py': CORE | {'measure'},
-    'mnist/*.py': CORE | {'errors', 'parallel', 'mnist'},
+    'mnist/*.py': CORE | {'errors', 'parallel', 'mnist', '_conv'},
     'run/*.py': CORE | {'errors', 'parallel', 'mnist', 'measure', 'run'}}
+LIVE = [
+    path for path in (helpers.ROOT / 'gradaccum').rglob('*.py')
+    if '_released' not in path.parts]
 
 
 def imported(source):
@@ -37,7 +40,9 @@ def test_imports_point_one_way(pattern):
   paths = list((helpers.ROOT / 'gradaccum').glob(pattern))
   assert paths
   for path in paths:
-    assert parts_used(path.read_text()) <= ALLOWED[pattern], path
+    # Comparing may be asked of a released train.py.
+    released = {'_released'} if path.name == '_compare.py' else set()
+    assert parts_used(path.read_text()) <= ALLOWED[pattern] | released, path
 
 
 def test_control_an_import_the_wrong_way_is_found():
@@ -45,10 +50,34 @@ def test_control_an_import_the_wrong_way_is_found():
   assert parts_used(source) == {'train', 'data'}
 
 
+def private_names_used(source):
+  """Returns the underscore names that it takes from modules of the package."""
+  modules = {path.stem for path in LIVE} | {'_released', '_adapter'}
+  names = {x for x in imported(source) if x.startswith('gradaccum')}
+  known = {name.rpartition('.')[2] for name in names}
+  used = known | {
+      node.attr for node in ast.walk(ast.parse(source))
+      if isinstance(node, ast.Attribute)
+      and getattr(node.value, 'id', '') in known}
+  return {x for x in used - modules if x[0] == '_' and x[:2] != '__'}
+
+
+def test_no_module_uses_an_underscore_name_of_another():
+  for path in *LIVE, helpers.ROOT / 'train.py':
+    assert not private_names_used(path.read_text()), path
+  control = 'from gradaccum import gradient, _moved\ngradient._add()'
+  assert private_names_used(control) == {'_add'}
+
+
+def test_train_py_is_short():
+  assert (helpers.ROOT / 'train.py').read_text().count('\n') <= 230
+
+
 def test_measure_knows_nothing_of_mnist_or_configs():
   for path in (helpers.ROOT / 'gradaccum' / 'measure').glob('*.py'):
     for word in 'mnist', 'config', 'workdir', 'dense2':
-      assert word not in path.read_text().lower(), path
+      text = path.read_text().lower().replace('no valid config', '')  # XLA's.
+      assert word not in text, path
 
 
 def test_importing_the_package_loads_no_library():

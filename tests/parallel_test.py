@@ -5,15 +5,14 @@ import re
 
 from flax import nnx
 import jax
-import jax.numpy as jnp
 import optax
 import pytest
 
-from gradaccum import accumulation
 from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _budget
 from gradaccum.run import validation
 import helpers
 import train
@@ -21,20 +20,19 @@ import train
 SGD = optax.sgd(0.05)
 
 
-def reductions(program):
-  """Counts all-reduces of a 784-row gradient: inside a loop, and outside."""
-  bodies = dict(
-      re.findall(r'^(?:ENTRY )?(%\S+) .*{\n((?s:.*?))^}', program, re.M))
-  looped = set(re.findall(r'body=(%[\w.-]+)', program))
-  for _ in bodies:  # Whatever a loop's body calls is in the loop too.
-    looped |= {
-        callee for name in looped
-        for callee in re.findall(r'%[\w.-]+', bodies[name]) if callee in bodies}
-  found = [
-      name for name, body in bodies.items() for line in body.splitlines()
-      if re.search(r'f32\[[\d,]*784.* all-reduce(-start)?\(', line)]
-  inside = sum(name in looped for name in found)
-  return inside, len(found) - inside
+def program(name, model, optimizer, batch):
+  """Returns the compiled text of the call that takes a gradient."""
+  update, _ = helpers.strategy(name, train.loss_fn, SGD, 4)
+  graphdef, state = nnx.split((model, optimizer))
+  k, rows = (1, 8) if name in ('loop', 'multisteps') else (4, 32)
+
+  def run(state, batch):
+    pair = nnx.merge(graphdef, state, copy=True)
+    update(*pair, batch, k, _budget.unobserved)
+    return nnx.state(pair)
+
+  batch = jax.tree.map(lambda x: x[:rows], batch)
+  return jax.jit(run).lower(state, batch).compile().as_text()
 
 
 def measure():
@@ -45,26 +43,20 @@ def measure():
   result = {'gaps': {}, 'programs': {}}
   for norm in 'none', 'batch':
     model = models.MLP(nnx.Rngs(0), norm, dropout_rate=0.5, width=16)
-    first = accumulation.init(model, SGD)
+    # Under this loss, nothing deals rows out: all runs on the first device.
+    one = helpers.Steps('loop', train.loss_fn.__wrapped__, SGD, 4, model)
+    one(batch)
+    assert len(one.model.dense2.bias.sharding.device_set) == 1
+
     for name in helpers.ALL if norm == 'none' else ['scan']:
-      strategy, texts = accumulation.STRATEGIES[name], {}
-
-      def jit(function, texts=texts):
-        program = accumulation.donating_jit(function)
-
-        def call(*args):
-          texts[function.__name__] = program.lower(*args).compile().as_text()
-          return program(*args)
-        return call
-
-      one = strategy(train.loss_fn, SGD, 4)(
-          jax.tree.map(jnp.copy, first), batch)
-      many = parallel.spread(strategy)(train.loss_fn, SGD, 4, jit=jit)(
-          parallel.replicate(jax.device_get(first)), batch)
-      text = texts.get('update') or texts['micro_step']
-      result['gaps'][f'{name} {norm}'] = helpers.gap(one[0], many[0])
+      many = helpers.Steps(name, train.loss_fn, SGD, 4, model)
+      pair = many.model, many.optimizer
+      nnx.update(pair, parallel.replicate(nnx.state(pair)))
+      text = program(name, *pair, batch)
+      many(batch)
+      result['gaps'][f'{name} {norm}'] = helpers.gap(one.state, many.state)
       result['programs'][f'{name} {norm}'] = {
-          'reductions': reductions(text),
+          'reductions': helpers.reductions(text),
           'rows': sorted({int(n) for n in re.findall(
               r'f32\[(\d+),16\]\S* (?:dot|fusion)\(', text)} - {16, 784})}
   try:

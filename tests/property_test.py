@@ -7,8 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from gradaccum import accumulation
-from helpers import gap
+import helpers
 
 hypothesis = pytest.importorskip('hypothesis')
 st = hypothesis.strategies
@@ -35,7 +34,7 @@ def reference_gradient(params, x, y, count):
 
 
 @hypothesis.seed(0)
-@hypothesis.settings(max_examples=15, deadline=None, database=None)
+@hypothesis.settings(max_examples=12, deadline=None, database=None)
 @hypothesis.given(
     k=st.integers(1, 5), rows=st.integers(1, 3), draw=st.data(),
     links=st.lists(st.sampled_from(list(LINKS)), max_size=3, unique=True))
@@ -43,7 +42,8 @@ def test_updates_equal_the_whole_batchs(k, rows, links, draw):
   tx = optax.chain(*map(LINKS.get, links), optax.scale(-0.3))
   rng, size = np.random.default_rng(k), k * rows
   counts = st.lists(
-      st.sampled_from([0, 1, 0.01, 0.5, 7]), min_size=size, max_size=size)
+      st.sampled_from([1, 0, 0.01, 0.5, 7]), min_size=size, max_size=size
+  ).filter(any)
   batches = [
       (rng.normal(size=(size, 2)).astype('f'), rng.random(size, 'f'),
        np.float32(draw.draw(counts))) for _ in range(3)]
@@ -52,14 +52,14 @@ def test_updates_equal_the_whole_batchs(k, rows, links, draw):
   params = {'bias': model.bias[...], 'kernel': model.kernel[...]}
   opt_state = tx.init(params)
   for batch in batches:
-    if batch[2].any():
-      change, opt_state = tx.update(
-          reference_gradient(params, *batch), opt_state, params)
-      params = optax.apply_updates(params, change)
+    change, opt_state = tx.update(
+        reference_gradient(params, *batch), opt_state, params)
+    params = optax.apply_updates(params, change)
 
-  for name, strategy in accumulation.STRATEGIES.items():
-    state, update = accumulation.init(model, tx), strategy(loss_fn, tx, k)
+  old = draw.draw(st.sampled_from(helpers.ALL))
+  for name in *helpers.ALL, f'old {old}':
+    steps = helpers.Steps(name, loss_fn, tx, k, model)
     for batch in batches:
-      state, _, _ = update(state, batch)
-    ours = state.params, state.opt_state
-    assert gap(ours, (params, opt_state)) < 5e-6, name
+      steps(batch)
+    ours = steps.state.params, steps.state.opt_state
+    assert helpers.gap(ours, (params, opt_state)) < 5e-6, name

@@ -1,120 +1,165 @@
-"""An update in slow motion, so that its memory can be measured anywhere.
+"""An update in slow motion, so that its activations can be observed anywhere.
 
-A compiled micro-step hides its activations. Here the forward pass returns them
-as real arrays, and the backward pass is a second call.
+A compiled micro-step hides them. Here the forward pass returns them as real
+arrays, and the backward pass is a second call.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 import dataclasses
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from gradaccum import _state
 from gradaccum import gradient
-from gradaccum.accumulation import Tree
-from gradaccum.measure import _abstract
-from gradaccum.measure import _compile
-from gradaccum.measure import _room
+from gradaccum.measure import _check
+from gradaccum.measure import _sizing
+from gradaccum.measure import _trace
 from gradaccum.measure import memory
+from gradaccum.measure.memory import Tree
 
 FIELDS = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
 
 
-class Result(NamedTuple):
-  grads: Tree  # The mean gradient, on the host.
+class Sums(NamedTuple):
+  grads: Tree
   loss: float
+  counted: float
   sizes: list[dict[str, int]]  # `FIELDS`, for each micro-step.
 
 
 @dataclasses.dataclass
 class Replay:
-  """Replays a `forward`, such as `gradient.micro_step` takes.
+  """Replays micro-batches, or raises `MemoryError` if they won't fit.
 
   Attributes:
-    forward: a `jax.tree_util.Partial`.
+    forward: a `jax.tree_util.Partial`, such as `gradient.micro_step` takes.
+    weights: its first argument.
+    state: its second.
     resident: the bytes of the caller's arrays that count as in use. Whatever
       else the process holds is left out of the measurements.
     limit_mb: the most that it may need; 0 for whatever the device has.
   """
 
   forward: Any
+  weights: Tree
+  state: Tree
   resident: int
   limit_mb: float
-  _jobs: dict[tuple, list] = dataclasses.field(default_factory=dict)
 
-  def size_up(self, weights: Tree, state: Tree, batch: Tree) -> Tree:
-    """Returns the activations' shapes, or raises if they alone can't fit."""
-    inputs = self.forward, weights, state, batch
-    shapes = _compile.hasty(_forward_pass).eval_shape(inputs)
-    _room.require(self.resident + memory.nbytes(shapes), self.limit_mb)
-    return _abstract.on_mesh_of(shapes[0], weights)
+  def run(
+      self, batches: Sequence[Tree], accumulates: bool = False, beside: int = 0
+  ) -> Sums:
+    """Accumulates over the batches, and measures after each pass.
 
-  def compile(self, weights: Tree, state: Tree, batch: Tree) -> list:
-    """Starts compiling both passes."""
-    key = tuple(map(jax.typeof, jax.tree.leaves(batch)))
-    if key not in self._jobs:
-      inputs = self.forward, weights, state, batch
-      activations = self.size_up(weights, state, batch)
-      forward, backward = map(_compile.hasty, (_forward_pass, _backward_pass))
-      self._jobs[key] = [
-          _compile.start(forward.lower(inputs)),
-          _compile.start(backward.lower(inputs, activations))]
-    return self._jobs[key]
+    Args:
+      batches: the micro-batches.
+      accumulates: whether even a single one has an accumulator.
+      beside: bytes that take room meanwhile, but are not to be measured.
+    """
+    accumulates = accumulates or len(batches) > 1
+    held = accumulates * _sizing.accumulator_bytes(self.weights)
+    for batch in {_shapes(batch): batch for batch in batches}.values():
+      self._require_room(batch, held + beside)
 
-  def run(self, weights: Tree, state: Tree, batches: Sequence[Tree]) -> Result:
-    """Accumulates over the batches, and measures after each pass."""
     # Holding the other arrays keeps their share of the measurements constant.
     others = jax.live_arrays()
     unrelated = memory.bytes_in_use() - self.resident
-    total = zeros(weights) if len(batches) > 1 else None
-    sizes, loss_sum, count_sum = [], 0.0, 0.0
+    total = zeros(self.weights) if accumulates else None
+    state, sizes, loss_sum, count_sum = self.state, [], 0.0, 0.0
 
     def in_use(*results: Tree) -> int:
       jax.block_until_ready(results)
       return memory.bytes_in_use() - unrelated
 
     for batch in batches:
-      self._require_room(weights, state, batch, memory.nbytes(total))
-      inputs = self.forward, weights, state, batch
+      inputs = self.forward, self.weights, state, batch
       before = in_use(total)
-      backward, new_state, sums = _compile.hasty(_forward_pass)(inputs)
+      backward, new_state, sums = _forward_pass(inputs)
       loss, count = map(float, sums)
       del sums
       after_forward = in_use(backward)
-      grads = _compile.hasty(_backward_pass)(inputs, backward)
+      grads = _backward_pass(inputs, backward)
       del backward  # It held the activations.
-      after_backward = in_use(grads)
       sizes.append(dict(zip(
-          FIELDS, (before, after_forward, after_backward), strict=True)))
+          FIELDS, (before, after_forward, in_use(grads)), strict=True)))
+
       if count:  # Padding alone adds nothing.
-        add = _compile.hasty(optax.tree.add, donate_argnums=0)
-        total = grads if total is None else add(total, grads)
+        total = grads if total is None else _add(total, grads)
         state = _resolve(new_state, inputs)
         loss_sum, count_sum = loss_sum + loss, count_sum + count
       del grads, new_state
     del others
-    total = jax.device_get(zeros(weights) if total is None else total)
-    count_sum = count_sum or 1.0
-    return Result(
-        jax.tree.map(lambda x: x / count_sum, total), loss_sum / count_sum,
-        sizes)
 
-  def _require_room(
-      self, weights: Tree, state: Tree, batch: Tree, accumulator: int
-  ) -> None:
-    forward, backward = (
-        job.result().memory_analysis()
-        for job in self.compile(weights, state, batch))
-    if forward and backward:
-      working = max(
-          forward.temp_size_in_bytes,
-          backward.temp_size_in_bytes + backward.output_size_in_bytes)
-      _room.require(
-          self.resident + accumulator + forward.output_size_in_bytes + working,
-          self.limit_mb)
+    total = zeros(self.weights) if total is None else total
+    return Sums(total, loss_sum, count_sum, sizes)
+
+  def explain(
+      self, superbatch: Tree, rows: Sequence[int], notes: list[str]
+  ) -> _check.Verdict | None:
+    """Seeks why micro-batches of so many rows don't add up to the whole."""
+
+    def run(groups: Sequence[np.ndarray]) -> Tree:
+      sums = self.run([_check.take(superbatch, group) for group in groups])
+      return gradient.divide(sums.grads, sums.counted)
+
+    with _sizing.if_it_fits('the search for a cause', notes):
+      # It holds several gradients on the host, in float64.
+      need = 12 * _sizing.accumulator_bytes(self.weights)
+      if need > min(
+          _sizing.free_on_host(), self.limit_mb * memory.MIB or math.inf):
+        raise MemoryError(f'it needs about {need / memory.MIB:,.0f} MiB')
+      ends = np.cumsum(rows)
+      return _check.diagnose(run, np.split(np.arange(ends[-1]), ends[:-1]))
+    return None
+
+  def _require_room(self, batch: Tree, beside: int) -> None:
+    inputs = self.forward, self.weights, self.state, batch
+    outputs = _forward_pass.eval_shape(inputs)
+    held = self.resident + beside + memory.nbytes(outputs)
+    grads = _sizing.accumulator_bytes(self.weights)
+    _sizing.require(held + grads, self.limit_mb)  # Before anything compiles.
+
+    # Both calls below reuse these compilations.
+    forward = _forward_pass.lower(inputs).compile()
+    activations = jax.tree.map(
+        lambda x, layout: jax.ShapeDtypeStruct(
+            x.shape, x.dtype, weak_type=x.weak_type,
+            sharding=layout if len(layout.device_set) > 1 else None),
+        outputs[0], forward.output_shardings[0])
+    backward = _backward_pass.lower(inputs, activations).compile()
+    if sizes := [x for x in (
+        forward.memory_analysis(), backward.memory_analysis()) if x]:
+      working = max(x.temp_size_in_bytes for x in sizes)
+      _sizing.require(held + grads + working, self.limit_mb)
+
+
+def difference(grads: Tree, whole: Tree, count: float) -> float | None:
+  """Returns how far a mean gradient is from `whole / count`, over its norm."""
+  pairs = zip(*map(_on_host, (grads, whole)), strict=True)
+  gap = _norm(ours - theirs / (count or 1) for ours, theirs in pairs)
+  return _trace.ratio(gap * abs(count), _norm(_on_host(whole)))
+
+
+def compare(grads: Tree, whole: Sums, count: float, weight: str) -> _trace.Row:
+  """Returns what the last row of a trace says of the whole batch."""
+  watched = float(_trace.read(whole.grads, weight))
+  return {
+      'difference': difference(grads, whole.grads, count),
+      'whole_batch': {
+          'loss': _trace.ratio(whole.loss, count),
+          'grad_norm': _trace.ratio(_norm(_on_host(whole.grads)), count),
+          'watched_grad': _trace.ratio(watched, count), **whole.sizes[0]}}
+
+
+@jax.jit
+def zeros(weights: Tree) -> Tree:
+  """Returns an empty accumulator. Plain zeros would forget the sharding."""
+  return jax.tree.map(lambda w: jnp.where(False, _widen(w), 0), weights)
 
 
 @jax.tree_util.register_static
@@ -125,6 +170,7 @@ class _Input:
   position: int
 
 
+@jax.jit
 def _forward_pass(inputs: Tree) -> Tree:
   forward, weights, state, batch = inputs
 
@@ -138,8 +184,15 @@ def _forward_pass(inputs: Tree) -> Tree:
       lambda x: known.get(id(x), x), (backward, state)) + ((loss, count),)
 
 
-def _backward_pass(inputs: Tree, backward: Any) -> Tree:
-  return gradient._widen(_resolve(backward, inputs)(jnp.ones(()))[0])
+@jax.jit
+def _backward_pass(inputs: Tree, backward: Callable) -> Tree:
+  [grads] = _resolve(backward, inputs)(jnp.ones(()))
+  return jax.tree.map(_widen, grads)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _add(total: Tree, grads: Tree) -> Tree:
+  return optax.tree.add(total, grads)
 
 
 def _resolve(tree: Tree, inputs: Tree) -> Tree:
@@ -149,10 +202,18 @@ def _resolve(tree: Tree, inputs: Tree) -> Tree:
       is_leaf=lambda x: isinstance(x, _Input))
 
 
-def zeros(weights: Tree) -> Tree:
-  """Returns an empty accumulator."""
-  return _compile.hasty(_zeros)(weights)
+def _widen(x: jax.Array) -> jax.Array:
+  return x.astype(jnp.result_type(x, jnp.float32))
 
 
-def _zeros(weights: Tree) -> Tree:
-  return _state.sharded_zeros(weights, float)
+def _shapes(batch: Tree) -> tuple:
+  return tuple(map(np.shape, jax.tree.leaves(batch)))
+
+
+def _on_host(tree: Tree) -> Iterator[np.ndarray]:
+  """An array at a time, since all of a large model may not fit again."""
+  return map(np.asarray, jax.tree.leaves(tree))
+
+
+def _norm(arrays: Iterator[np.ndarray]) -> float:
+  return math.sqrt(sum(np.square(x, dtype=float).sum() for x in arrays))

@@ -1,25 +1,20 @@
-"""One update beside its whole batch, for `watch` and the trainer alike."""
+"""The table of one update, for `watch` and the trainer alike."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Mapping, Sequence
 import dataclasses
 import io
 import math
 from typing import Any
 
-import jax
-import numpy as np
-
-from gradaccum.accumulation import Tree
 from gradaccum.measure import _check
-from gradaccum.measure import _replay
-from gradaccum.measure import _room
-from gradaccum.measure import _table
-from gradaccum.measure import _weight
-from gradaccum.measure import memory
 from gradaccum.measure import tables
-from gradaccum.measure import trace
+from gradaccum.measure._trace import Row
 
-UNMEASURED = dict.fromkeys(_replay.FIELDS)
+_MOST_ROWS, _AT_EACH_END = 16, 4
+MEMORY_NOTE = (
+    '"held" stays between micro-steps. "activations" are observed in a replay, '
+    'which keeps them all. The compiled program keeps fewer, but has other '
+    'temporaries, so the two need not add up to its "peak".')
 
 
 @dataclasses.dataclass(repr=False)
@@ -30,13 +25,13 @@ class Report:
     rows: a dict per micro-step, with the fields of trace.jsonl.
     weight: the name of the weight that the table follows.
     value_before: its value before the update.
-    rate: the learning rate, if the update was plain SGD.
+    rate: the learning rate, if the update is known to be plain SGD.
     gradients: how many numbers the gradient has.
     verdict: what `check` says, if the result is not the whole batch's.
     notes: what was skipped and why, and how to read the memory.
   """
 
-  rows: list[trace.Row]
+  rows: list[Row]
   weight: str
   value_before: float
   rate: float | None
@@ -63,97 +58,123 @@ class Report:
           f'{self.difference:.0e}.' if self.difference <= _check.FLOAT32 else
           f"The gradient differs from the whole batch's by "
           f'{self.difference:.2g} of its size.'))
+    elif 'whole_batch' in self.rows[-1]:
+      lines.insert(0, 'A gradient of zeros or NaNs proves nothing.')
     if self.verdict is not None:
       lines.insert(self.difference is not None, self.verdict.text)
-    table = _table.update(self.rows, self.weight, self.value_before, self.rate)
-    return '\n'.join([table, *map(tables.prose, lines)])
+    text = table(self.rows, self.weight, self.value_before, self.rate)
+    return '\n'.join([text, *map(tables.prose, lines)])
 
   def _ipython_display_(self) -> None:
-    """In a notebook, shows the table and then the picture."""
-    from IPython import display
-
-    print(self)
-    if self.rows[0]['bytes_before'] is not None:
-      picture = io.BytesIO()
-      self.plot().savefig(picture, format='png')
-      display.display(display.Image(picture.getvalue()))
+    observed = self.rows[0].get('bytes_before') is not None
+    display(self, self.plot() if observed else None)
 
 
-class Rehearsal:
-  """Replays an update and its whole batch, while the weights are unchanged.
+def display(report: object, figure: Any) -> None:
+  """In a notebook, shows a report and then its picture, if it has one."""
+  from IPython import display as notebook
 
-  Attributes:
-    split: the replay of the micro-batches; None if it was skipped.
-    whole: that of the whole batch, likewise.
-  """
-
-  def __init__(
-      self, replay: _replay.Replay | None, weights: Tree, state: Tree,
-      batches: Sequence[Tree], whole: Callable[[], Tree] | None,
-      explain: bool = True,
-  ) -> None:
-    """`whole()` gives the superbatch; with `explain`, causes are sought."""
-    notes: list[str] = []
-    self.split: _replay.Result | None = None
-    self.whole: _replay.Result | None = None
-    self._verdict, self._notes = None, notes
-    if replay is None:
-      return
-    with _room.optional('measuring the memory', notes):
-      self.split = replay.run(weights, state, batches)
-    if whole is None:
-      return
-    with _room.optional('the whole batch', notes):
-      superbatch = whole()
-      self.whole = replay.run(weights, state, [superbatch])
-    if not (explain and self.split and self.whole):
-      return
-
-    def run(groups: Sequence[np.ndarray]) -> Tree:
-      batches = [_check.take(superbatch, group) for group in groups]
-      return replay.run(weights, state, batches).grads
-
-    if _difference(self.split.grads, self.whole.grads) > _check.FLOAT32:
-      ends = np.cumsum([len(jax.tree.leaves(x)[0]) for x in batches])
-      with _room.optional('the search for a cause', notes):
-        # It holds several gradients on the host, in float64.
-        if 10 * memory.nbytes(self.whole.grads) > _room.free_on_host():
-          raise MemoryError('the host has too little memory')
-        self._verdict = _check.diagnose(
-            run, np.split(np.arange(ends[-1]), ends[:-1]))
-
-  def report(
-      self, rows: list[trace.Row], grads: Tree, weight: str,
-      value_before: float, rate: float | None,
-  ) -> Report:
-    """Adds the measurements to the real update's rows, and compares `grads`."""
-    for i, row in enumerate(rows):
-      row.update(self.split.sizes[i] if self.split else UNMEASURED)
-    gradients = 0
-    if self.whole:
-      leaves = jax.tree.leaves(self.whole.grads)
-      gradients, size = sum(map(np.size, leaves)), _norm(leaves)
-      rows[-1]['difference'] = _finite(_difference(grads, self.whole.grads))
-      rows[-1]['whole_batch'] = {
-          'loss': _finite(self.whole.loss),
-          'grad_norm': _finite(size),
-          'watched_grad': _finite(_weight.read(self.whole.grads, weight)),
-          **self.whole.sizes[0]}
-      if rows[-1]['difference'] is None:
-        self._notes.append('A gradient of zeros or NaNs proves nothing.')
-    return Report(
-        rows, weight, value_before, rate, gradients, self._verdict, self._notes)
+  print(report)
+  if figure:
+    picture = io.BytesIO()
+    figure.savefig(picture, format='png')
+    notebook.display(notebook.Image(picture.getvalue()))
 
 
-def _difference(grads: Tree, whole: Tree) -> float:
-  ours, theirs = map(jax.tree.leaves, (grads, whole))
-  return _norm(map(np.subtract, ours, theirs)) / (_norm(theirs) or math.nan)
+def table(
+    rows: Sequence[Row], weight: str, value_before: float | None,
+    rate: float | None,
+) -> str:
+  """Shows the micro-steps, the division, the update and the whole batch."""
+  k, last = len(rows), rows[-1]
+  count = sum(row['examples'] for row in rows)
+  losses = [row['examples'] * (row['loss'] or 0) for row in rows]
+  known = count and None not in [row['loss'] for row in rows if row['examples']]
+  # A micro-step works with the value that the one before it left.
+  values = [value_before, *(row['watched_value'] for row in rows)]
+  move = _minus(values[-1], value_before)
+  sums = _style([row['watched_accumulator'] for row in rows], 4, '+')
+  means, moves = _style([last['watched_mean']], 4, '+'), _style([move], 2, '')
+
+  cells: list[list[object]] = [[
+      'micro-step', 'count', 'loss', 'gradient', 'accumulator', 'value',
+      'held', 'activations', 'peak']]
+  cells += _shorten([[
+      f'{row["micro_step"]}/{k}', _count(row['examples']),
+      _number(row['loss'], '.4f'), _number(row['watched_grad_sum'], sums),
+      _number(row['watched_accumulator'], sums), _number(value, moves),
+      *_memory(row)] for row, value in zip(rows, values, strict=False)])
+  cells.append([
+      'divide by', _count(count),
+      _number(sum(losses) / count if known else None, '.4f'), '',
+      _number(last['watched_mean'], means), '', '', '', ''])
+  step = f'moves {_number(move, "+" + moves)}' if rate is None else (
+      f'x {-rate:.4g}')
+  cells.append([
+      'update', '', '', '', step, _number(values[-1], moves), '', '', ''])
+  if whole := last.get('whole_batch'):
+    cells.append([
+        'whole batch', _count(count), _number(whole['loss'], '.4f'), '',
+        _number(whole['watched_grad'], means), '', *_memory(whole)])
+
+  grid = tables.grid(cells)
+  header = grid.partition('\n')[0]
+  value_end = header.index('value') + len('value')
+  observed_end = header.index('activations') + len('activations')
+  lines = [
+      f'update {last["update"]}: {_split(rows)}',
+      f'one weight, {weight}'.rjust(value_end)
+      + 'MiB observed'.rjust(observed_end - value_end)
+      + "XLA's".rjust(len(header) - observed_end), grid]
+  if 'mini_step' in last:
+    lines += ['MultiSteps, after each micro-step:', tables.grid([
+        ['micro-step', 'mini_step', 'gradient_step', 'moves the weight by'],
+        *_shorten([[
+            f'{row["micro_step"]}/{k}', row['mini_step'], row['gradient_step'],
+            _number(_minus(row['watched_value'], value), moves)]
+            for row, value in zip(rows, values, strict=False)])])]
+  return '\n'.join(lines)
 
 
-def _norm(arrays: Iterable[Any]) -> float:
-  """An array at a time, since all of a large model may not fit again."""
-  return math.sqrt(sum(np.square(x, dtype=float).sum() for x in arrays))
+def _split(rows: Sequence[Row]) -> str:
+  text = f'{len(rows)} micro-batch{"es" if len(rows) > 1 else ""}'
+  if 'rows' not in rows[0]:
+    return text
+  sizes = [row['rows'] for row in rows]
+  each = f'{min(sizes):,}' + f' to {max(sizes):,}' * (len(set(sizes)) > 1)
+  return f'{sum(sizes):,} rows as {text} of {each}'
 
 
-def _finite(x: Any) -> float | None:
-  return float(x) if math.isfinite(x) else None
+def _shorten(rows: list[list[object]]) -> list[list[object]]:
+  if len(rows) <= _MOST_ROWS:
+    return rows
+  return [*rows[:_AT_EACH_END], ['...'] * len(rows[0]), *rows[-_AT_EACH_END:]]
+
+
+def _memory(row: Mapping[str, Any]) -> list[str]:
+  held = row.get('bytes_before')
+  activations = _minus(row.get('bytes_after_forward'), held)
+  return [
+      '-' if size is None else tables.mib(int(size), '')
+      for size in (held, activations, row.get('peak_bytes'))]
+
+
+def _style(values: Sequence[float | None], digits: int, sign: str) -> str:
+  """Returns a format that shows `digits` of the largest value, or more."""
+  largest = max(abs(x or 0) for x in values) or 1
+  decimals = digits - 1 - math.floor(math.log10(largest))
+  return f'{sign}.{max(decimals, 4)}f' if -3 < decimals < 11 else f'{sign}.3e'
+
+
+def _number(value: float | None, style: str) -> str:
+  if value is None:
+    return '-'
+  return format(value + 0.0, style if abs(value) < 1e7 else '.3e')
+
+
+def _count(count: float) -> str:
+  return f'{count:,.0f}' if count == int(count) else f'{count:.4g}'
+
+
+def _minus(a: float | None, b: float | None) -> float | None:
+  return None if a is None or b is None else a - b

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 import functools
+import math
+import operator
 import os
 from typing import Any
 
@@ -9,21 +11,20 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+import numpy as np
 import optax
 
-from gradaccum import _state
-from gradaccum import accumulation
 from gradaccum import gradient
-from gradaccum.accumulation import State
-from gradaccum.accumulation import Sums
-from gradaccum.accumulation import Tree
+from gradaccum.measure import _check
 from gradaccum.measure import _replay
 from gradaccum.measure import _report
-from gradaccum.measure import _table
-from gradaccum.measure import _weight
+from gradaccum.measure import _sizing
+from gradaccum.measure import _trace
 from gradaccum.measure import memory
-from gradaccum.measure import tables
-from gradaccum.measure import trace
+from gradaccum.measure.memory import Tree
+
+# Compiling takes more than this, so a smaller excess is not worth avoiding.
+_SLACK = 32 * memory.MIB
 
 
 def watch(
@@ -50,95 +51,169 @@ def watch(
   Returns:
     A report that prints as the table. A notebook shows the picture too.
   """
-  graphdef, variables, state, frozen = gradient._take_apart(model, args, wrt)
-  weights = _state.arrays(variables)[0]
-  if k is None:
-    batches = list(gradient.stream(superbatch))
-    whole = functools.partial(_join, batches)
-  else:
-    batches = list(accumulation._slices(superbatch, k))
-    whole = functools.partial(_join, [superbatch])
+  batches = _micro_batches(superbatch, k)
+  replay = _prepare(loss_fn, model, batches, args, wrt, memory_limit_mb)
+  notes = [*_frozen(model), f'The loss received {_describe(batches[0])}.']
 
-  forward = Partial(_forward, Partial(loss_fn), graphdef, frozen)
-  resident = memory.nbytes((weights, state, frozen, batches))
-  rehearsal = _report.Rehearsal(
-      _replay.Replay(forward, resident, memory_limit_mb),
-      weights, state, batches, whole)
-  if weight is None:
-    weight = (_weight.by_gradient(rehearsal.split.grads) if rehearsal.split
-              else _weight.by_shape(weights))
-  value_before = float(_weight.read(weights, weight))
+  sizes = [dict.fromkeys(_replay.FIELDS)] * len(batches)
+  with _sizing.if_it_fits('observing the memory', notes):
+    split = replay.run(batches)
+    sizes, weight = split.sizes, weight or _trace.by_gradient(split.grads)
+    del split
+    notes.append(f"{_report.MEMORY_NOTE} No optimizer's state is counted.")
+  weight = weight or _trace.by_shape(replay.weights)
+  before = float(_trace.read(replay.weights, weight))
 
-  seen, grads, peak = _accumulate(
-      loss_fn, (graphdef, {0: weights}, frozen), state, batches, weight)
-  name = weight.partition('[')[0]  # Only this array is moved, to spare memory.
-  change = -learning_rate * _weight.named(grads)[name]
-  moved = {name: optax.apply_updates(_weight.named(weights)[name], change)}
-  rows = trace.rows(seen, _as_state(moved), weight)
-  for row in rows:
-    row['accumulator_bytes'] = memory.nbytes(grads)
-  report = rehearsal.report(rows, grads, weight, value_before, learning_rate)
-  if rehearsal.split:
-    report.notes.append(
-        f"{_table.MEMORY_NOTE} By XLA's figure, its micro-step peaks at "
-        f"{tables.mib(peak)}. Neither figure counts an optimizer's state.")
+  rows, grads = _accumulate(replay, batches, weight, learning_rate, notes)
+  for row, size in zip(rows, sizes, strict=True):
+    row.update(size)
+  report = _report.Report(
+      rows, weight, before, learning_rate, optax.tree.size(replay.weights),
+      notes=notes)
+
+  if len({tuple(np.shape(x)[1:] for x in jax.tree.leaves(batch))
+          for batch in batches}) > 1:
+    notes.append(
+        'Skipped the whole batch: micro-batches of different lengths make no '
+        'one array, and only you know how to pad them. To compare, pad them to '
+        'one length and mask the padding.')
+  elif grads is not None:
+    with _sizing.if_it_fits('the whole batch', notes):
+      whole = superbatch if k else jax.tree.map(
+          lambda *xs: jnp.concatenate(xs), *batches)
+      _compare(report, replay, whole, grads)
+
   if picture:
     report.plot().savefig(picture)
   return report
 
 
+def _micro_batches(superbatch: Tree, k: int | None) -> list[Tree]:
+  if k is None:  # Copies, since a loader may refill its arrays.
+    return [jax.tree.map(jnp.array, x) for x in gradient.stream(superbatch)]
+  batches = gradient.split(superbatch, k)
+  return [jax.tree.map(operator.itemgetter(i), batches) for i in range(k)]
+
+
+def _prepare(
+    loss_fn: Callable, model: Any, batches: list[Tree], args: tuple, wrt: Any,
+    limit_mb: float,
+) -> _replay.Replay:
+  """Recasts the loss as a function of weights by name, state and a batch."""
+  weights = _sizing.trained(model, wrt)
+  names, structure = list(_trace.named(weights)), jax.tree.structure(weights)
+  module = model if _sizing.is_nnx(model) else None
+  chosen = nnx.filterlib.to_predicate(wrt)
+  graphdef, _, state, frozen, constants = nnx.split(
+      (module, args), lambda path, x: path[0] == 0 and chosen(path[1:], x),
+      nnx.All(nnx.Variable, nnx.Not(nnx.Param)),
+      lambda _, x: isinstance(x, nnx.Variable | jax.Array | np.ndarray), ...)
+  paths = dict(nnx.to_flat_state(state))
+
+  def forward(frozen: Tree, weights: Tree, state: Tree, batch: Tree) -> Tree:
+    weights = jax.tree.unflatten(structure, [weights[name] for name in names])
+    variables = nnx.State({} if module is None else {0: weights})
+    pair = nnx.merge(graphdef, variables, state, frozen, constants, copy=True)
+    result = loss_fn(weights if module is None else pair[0], batch, *pair[1])
+    return result, nnx.state(pair, lambda path, _: path in paths)
+
+  return _replay.Replay(
+      Partial(forward, frozen), _trace.named(weights), state,
+      memory.nbytes((weights, state, frozen, batches)), limit_mb)
+
+
 def _accumulate(
-    loss_fn: Callable, fixed: Tree, state: Tree, batches: list[Tree],
-    weight: str,
-) -> tuple[Tree, Tree, int | None]:
-  """Runs `value_and_grad`'s own micro-step, one call at a time.
+    replay: _replay.Replay, batches: list[Tree], weight: str, rate: float,
+    notes: list[str],
+) -> tuple[list[_trace.Row], Tree]:
+  """Runs the update. Returns its rows, and the mean of all the gradients."""
+  name, weights, others = weight.partition('[')[0], replay.weights, {}
+  need = replay.resident + 2 * _sizing.accumulator_bytes(weights)
+  if need > _sizing.room(replay.limit_mb) + _SLACK:
+    notes.append(
+        f'Skipped the whole batch, and all gradients but those of {name}: they '
+        f'need {need / memory.MIB:,.0f} MiB or more, which is over the limit.')
+    weights = {name: weights[name]}
+    others = {key: x for key, x in replay.weights.items() if key != name}
 
-  Returns what was observed, the mean gradient, and XLA's figure for the peak.
-  """
-  weights = fixed[1][0]
-  total, state = _zeros(weights), jax.tree.map(jnp.copy, state)
-  seen, peak = [], 0
+  total, state = _replay.zeros(weights), replay.state
+  fixed = replay.forward, weights, others
+  seen, peaks, known = [], [], {}
+  step = jax.jit(functools.partial(_micro_step, weight), donate_argnums=0)
   for batch in batches:
-    inputs = fixed, (state, _zeros(fixed[1])[:3]), batch
-    program = gradient._add.lower(loss_fn, *inputs)
-    peak = max(peak, memory._peak(program.compile, inputs) or 0)
-    (state, (grads, loss, count)), _ = gradient._add(loss_fn, *inputs)
-    micro = Sums(grads[0], loss, count, ())
-    total, row = _observe(weights, micro, total, weight)
-    seen.append(row)
-  grads = gradient.divide(total.grads, total.count)
-  return accumulation._stack(seen), grads, peak or None
+    if (shapes := _describe(batch)) not in known:
+      known[shapes] = memory.peak_of(step, total, fixed, state, batch)
+    total, state, row = step(total, fixed, state, batch)
+    seen.append(jax.device_get(row))
+    peaks.append(known[shapes])
+
+  count = sum(row['count'] for row in seen)
+  grads = jax.jit(gradient.divide, donate_argnums=0)(total, count)
+  moved = {name: optax.apply_updates(weights[name], -rate * grads[name])}
+  rows = _trace.rows(seen, 1, float(_trace.read(moved, weight)))
+  for row, batch, peak in zip(rows, batches, peaks, strict=True):
+    row.update(
+        rows=_rows(batch), accumulator_bytes=memory.nbytes(grads),
+        peak_bytes=None if others else peak)
+    if others:
+      row.update({key: None for key in row if 'norm' in key}, cosine=None)
+  return rows, None if others else grads
 
 
-def _forward(
-    loss_fn: Callable, graphdef: Any, frozen: Tree, weights: Tree, state: Tree,
-    batch: Tree,
+def _micro_step(
+    weight: str, total: Tree, fixed: Tree, state: Tree, batch: Tree
 ) -> Tree:
-  weights = {0: weights}  # The model's, in the pair (model, args).
-  return gradient._forward(loss_fn, graphdef, frozen, weights, state, batch)
+  forward, weights, others = fixed
+  state, (grads, loss, count), _ = gradient.micro_step(
+      lambda weights, *rest: forward(weights | others, *rest),
+      weights, state, batch)
+  total = optax.tree.add(total, grads)
+  seen = _trace.observe(weights, grads, total, weight)
+  return total, state, seen | {'loss': loss, 'count': count}
 
 
-def _zeros(weights: Tree) -> Sums:
-  loss = count = jnp.zeros((), float)
-  sums = gradient._widen(Sums(weights, loss, count, ()))
-  return optax.tree.zeros_like(sums)
+def _compare(
+    report: _report.Report, replay: _replay.Replay, superbatch: Tree,
+    grads: Tree,
+) -> None:
+  """Adds the whole batch to the report and, if it differs, the cause."""
+  whole = replay.run([superbatch], beside=memory.nbytes(grads))
+  count, ours = whole.counted, sum(row['examples'] for row in report.rows)
+  if not math.isclose(count, ours, rel_tol=1e-4):
+    note = (f"The micro-batches' counts add up to {ours:g}, but the whole "
+            f"batch's is {count:g}. ")
+    if math.isclose(ours, 1, rel_tol=1e-4):
+      count = ours
+      note += ('That suits a loss that is divided already, so the whole '
+               "batch's was not divided again.")
+    else:
+      note += 'The count should be of what the loss sums over.'
+    report.notes.append(note)
+
+  report.rows[-1].update(_replay.compare(grads, whole, count, report.weight))
+  if count == whole.counted and (report.difference or 0) > _check.FLOAT32:
+    report.verdict = replay.explain(
+        superbatch, [row['rows'] for row in report.rows], report.notes)
 
 
-@functools.partial(jax.jit, static_argnames='weight', donate_argnames='total')
-def _observe(weights: Tree, micro: Sums, total: Sums, weight: str) -> Tree:
-  total = optax.tree.add(total, micro)
-  return total, trace.observe(_as_state(weights), micro, total, weight)
+def _frozen(model: Any) -> list[str]:
+  """Says so if the comparison leaves out what BatchNorm does in training."""
+  if not (_sizing.is_nnx(model) and any(
+      getattr(node, 'use_running_average', False)
+      for _, node in nnx.iter_graph(model))):
+    return []
+  return [
+      'BatchNorm was frozen here, as after model.eval(). In training it takes '
+      "its statistics from each micro-batch, so the gradient won't be the "
+      "whole batch's. To see by how much, call model.train() and watch again."]
 
 
-def _as_state(weights: Tree) -> State:
-  nothing: Any = None
-  return State(nothing, weights, nothing, nothing, updates=jnp.int32(1))
+def _describe(batch: Tree) -> str:
+  """Lists the shapes, each after its place in the batch."""
+  return ', '.join(
+      f'batch{jax.tree_util.keystr(path)} of shape {list(np.shape(x))}'
+      for path, x in jax.tree.leaves_with_path(batch))
 
 
-def _join(batches: list[Tree]) -> Tree:
-  if len(batches) == 1:
-    return batches[0]
-  shapes = {tuple(x.shape[1:] for x in jax.tree.leaves(b)) for b in batches}
-  if len(shapes) > 1:
-    raise ValueError('micro-batches of different lengths make no one batch')
-  return jax.tree.map(lambda *xs: jnp.concatenate(xs), *batches)
+def _rows(batch: Tree) -> int:
+  return max(np.shape(x)[:1] or (1,) for x in jax.tree.leaves(batch))[0]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 import dataclasses
 import itertools
+import math
 import os
 import pathlib
 from typing import Any
@@ -13,7 +14,6 @@ import numpy as np
 from gradaccum.errors import InputError
 from gradaccum.errors import suggest
 from gradaccum.mnist import formats
-from gradaccum.mnist._plan import Plan
 
 TFDS_NAMES = ('mnist', 'fashion_mnist', 'kmnist')
 NAMES = ('sample', *TFDS_NAMES)
@@ -78,6 +78,42 @@ def batches(split: Split, rows: int, seed: Any = None) -> Iterator[Batch]:
         name: np.concatenate(
             [x, np.zeros((rows - len(x), *x.shape[1:]), x.dtype)])
         for name, x in batch.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+  """How a training set of `examples` falls into updates, which count from 1."""
+
+  config: ConfigDict
+  examples: int
+
+  @property
+  def per_epoch(self) -> int:
+    return math.ceil(self.examples / self.config.batch_size)
+
+  @property
+  def total(self) -> int:
+    return self.config.num_epochs * self.per_epoch
+
+  @property
+  def last(self) -> int:
+    """The update after which the run stops."""
+    limit = self.config.max_updates
+    return min(self.total, limit) if limit >= 0 else self.total
+
+  def examples_before(self, update: int) -> int:
+    epoch, done = divmod(update - 1, self.per_epoch)
+    return epoch * self.examples + done * self.config.batch_size
+
+  def is_traced(self, update: int) -> bool:
+    """True for updates 1, 1 + trace_every, ... and the first epoch's last."""
+    every = self.config.trace_every
+    return every > 0 and ((update - 1) % every == 0 or update == self.per_epoch)
+
+  def is_printed(self, update: int) -> bool:
+    """True for the first update, and the first of a short superbatch."""
+    short = self.examples % self.config.batch_size != 0
+    return update == 1 or (update == self.per_epoch and short)
 
 
 def rest_of_epoch(

@@ -12,13 +12,14 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
-import optax
 
-from gradaccum import accumulation
-from gradaccum import parallel
+from gradaccum import _moved
 from gradaccum.errors import choose
 from gradaccum.errors import InputError
 from gradaccum.mnist import cpu_conv
+
+__getattr__ = _moved.forward(
+    __name__, init_state='models', abstract_state='models')
 
 
 class Norm(nnx.Module):
@@ -130,24 +131,6 @@ def create(
   return choose(config, 'model', cnn=CNN, mlp=MLP)(
       nnx.Rngs(config.seed), config.norm, config.dropout_rate,
       image_shape=image_shape, num_classes=num_classes)
-
-
-def init_state(
-    config: ConfigDict, tx: optax.GradientTransformation
-) -> accumulation.State:
-  """Returns the state before the first update."""
-  # It runs once, and unoptimised it compiles seconds sooner.
-  return jax.jit(
-      lambda: accumulation.init(create(config), tx),
-      compiler_options={'xla_backend_optimization_level': 0})()
-
-
-def abstract_state(
-    config: ConfigDict, tx: optax.GradientTransformation
-) -> accumulation.State:
-  """Returns the state's shapes, as it lies on the devices, to compile with."""
-  return parallel.replicate_shapes(
-      jax.eval_shape(lambda: accumulation.init(create(config), tx)))
 
 
 def _avg_pool2x2(x: jax.Array) -> jax.Array:

@@ -1,144 +1,183 @@
-"""Runs the traced updates, and gathers what the printed ones show."""
+"""Observes the traced updates, and gathers what the printed ones show."""
 
 from collections.abc import Callable
-import functools
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
+from flax import nnx
 import jax
 from jax.tree_util import Partial
 import optax
 
-from gradaccum import _state
-from gradaccum import accumulation
+from gradaccum import gradient
 from gradaccum import parallel
-from gradaccum.accumulation import State
-from gradaccum.accumulation import Sums
-from gradaccum.accumulation import Tree
+from gradaccum.measure import _check
 from gradaccum.measure import _replay
 from gradaccum.measure import _report
-from gradaccum.measure import _room
-from gradaccum.measure import _weight
+from gradaccum.measure import _sizing
+from gradaccum.measure import _trace
 from gradaccum.measure import memory
-from gradaccum.measure import trace
-from gradaccum.mnist import data
-from gradaccum.run._blueprint import Blueprint
+from gradaccum.measure.memory import Tree
 
 
-def observer(blueprint: Blueprint) -> functools.partial:
-  """Returns `trace.observe`, for a weight of this model."""
-  weight = _weight.by_shape(blueprint.shapes.params, blueprint.num_classes)
-  return functools.partial(trace.observe, weight=weight)
+class _Watched(NamedTuple):
+  """An optimizer's state, and the gradients that it was last given, by name."""
+
+  inner: Tree
+  given: dict[str, Any]  # Empty, except during a traced update.
+
+
+def watched(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+  """Returns the same optimizer, able to tell what gradient it was given."""
+
+  def update(
+      grads: Tree, state: _Watched, params: Tree = None, **extra: Any
+  ) -> tuple[Tree, _Watched]:
+    change, inner = tx.update(grads, state.inner, params, **extra)
+    arrays = _trace.named(grads)
+    given = {name: arrays[name].astype(x.dtype)
+             for name, x in state.given.items()}
+    return change, _Watched(inner, given)
+
+  return optax.GradientTransformationExtraArgs(
+      lambda weights: _Watched(tx.init(weights), {}), update)
+
+
+def swap(optimizer: nnx.Optimizer, new: dict[str, Any]) -> dict[str, Any]:
+  """Gives a watched optimizer arrays to record in; returns those it had."""
+  old: dict[str, Any] = {}
+
+  def replace(state: Any) -> Any:
+    if not isinstance(state, _Watched):
+      return state
+    old.update({name: x[...] for name, x in state.given.items()})
+    return state._replace(
+        given={name: nnx.OptVariable(x) for name, x in new.items()})
+
+  optimizer.opt_state = jax.tree.map(
+      replace, optimizer.opt_state,
+      is_leaf=lambda x: isinstance(x, _Watched | nnx.Variable))
+  return old
 
 
 class Tracer:
-  """Does without whatever fails or doesn't fit, and says so in `notes`.
+  """Follows one weight of a model, and the norms of all its gradients.
 
   Attributes:
-    update: the traced program; None if even that is skipped.
+    weight: its name.
+    compares: whether all the gradient is kept, to compare with the whole batch.
+    notes: what was skipped, and why.
   """
 
-  def __init__(
-      self, blueprint: Blueprint, strategy: accumulation.Strategy,
-      loss_fn: accumulation.LossFn,
-  ) -> None:
-    config, shapes = blueprint.config, blueprint.shapes
-    k, limit = config.accum_steps, config.memory_limit_mb
-    superbatch = data.blank_batch(config.batch_size, blueprint.image_shape)
-    observe = observer(blueprint)
+  def __init__(self, model: nnx.Module, num_classes: int) -> None:
+    self._model = model
+    self.weight = _trace.by_shape(self._weights(), num_classes)
+    self.compares = False
     self.notes: list[str] = []
-    self.update: memory.Metered | None = None
-    self._weight = observe.keywords['weight']
-    self._replay = _replay.Replay(
-        Partial(
-            _state.forward, Partial(parallel.shared(loss_fn)), shapes.graphdef),
-        memory.nbytes((shapes, superbatch)), limit)
-    first = next(accumulation._slices(superbatch, k))
 
-    def prepare(kind: type[memory.Metered], *batches: Tree) -> memory.Metered:
-      update = kind(strategy, loss_fn, blueprint.tx, k, observe)
-      size = update._start_footprint(shapes, superbatch)
-      if jax.process_count() == 1:
-        with _room.optional('a head start', []):  # The replay will say why.
-          for batch in batches:
-            self._replay.compile(shapes.params, shapes.model_state, batch)
-        _room.require(size().peak or 0, limit)
-      return update
+  def observe(self, model: nnx.Module, grads: Tree, accumulator: Tree) -> Tree:
+    """What a traced update calls in each micro-step.
 
-    if jax.process_count() > 1:  # They could disagree about what fits.
-      self.notes.append('Skipped measuring the memory, and the whole batch: '
-                        'the run has several hosts.')
-    elif k == 1:
-      self.notes.append('With k = 1, the micro-batch is the whole batch.')
-    elif limit:  # Or else k would be 1.
-      self.notes.append('Skipped the whole batch: it is over memory_limit_mb.')
-    else:
-      with _room.optional('the whole batch', self.notes):
-        self._replay.size_up(shapes.params, shapes.model_state, superbatch)
-        self.update = prepare(_Recording, first, superbatch)
-    if not self.update:
-      with _room.optional('tracing', self.notes):
-        self.update = prepare(memory.Metered, first)
+    Args:
+      model: the model.
+      grads: the gradient of the micro-batch's summed loss.
+      accumulator: the sum so far, this gradient included; or MultiSteps' state,
+        before it is given this gradient.
+    """
+    held, counters = accumulator, {}
+    if isinstance(held, optax.MultiStepsState):
+      sums = _trace.named(held.acc_grads)
+      accumulator = optax.tree.add(sums, _trace.named(grads))
+      counters = {'before': _counters(held)}
+    sums = parallel.sum_over_devices((grads, accumulator))
+    weights = nnx.state(model, nnx.Param)
+    return _trace.observe(weights, *sums, self.weight) | counters
+
+  def blanks(self) -> dict[str, Any]:
+    """Returns the arrays whose gradients the optimizer is to record."""
+    return {
+        name: x for name, x in self._weights().items()
+        if self.compares or name == self.weight.partition('[')[0]}
+
+  def rows(
+      self, result: Tree, optimizer: nnx.Optimizer, update: int,
+      given: dict[str, Any],
+  ) -> list[_trace.Row]:
+    """Returns a row per micro-step of the update that gave `result`."""
+    steps = jax.device_get(result) if isinstance(result, list) else (
+        _trace.unstack(result))
+    if any(seen is None for _, seen in steps):
+      raise TypeError('An update must return what `observe` gave it, beside '
+                      'the scores of each micro-step. See docs/forking.md.')
+    seen = [x | {'loss': scores[0], 'count': scores[1]} for scores, x in steps]
+
+    after = self.value()
+    if 'before' in seen[0]:  # What one micro-step left, the next one found.
+      found = [x.pop('before') | {'value': x['value']} for x in seen]
+      last = jax.device_get(_counters(optimizer.opt_state))
+      seen = list(map(operator.or_, seen, [*found[1:], last]))
+    rows = _trace.rows(seen, update, after)
+    if given:  # Our own division would hide a mistake in the step's.
+      mean = float(_trace.read(given, self.weight))
+      rows[-1]['watched_mean'] = _trace.ratio(mean, 1)
+    return rows
 
   def rehearse(
-      self, state: State, superbatch: Tree, explain: bool
-  ) -> Callable[[list[trace.Row], float | None], _report.Report]:
-    """Call it before an update, and its result with that update's rows."""
-    update: Any = self.update
-    compares = isinstance(update, _Recording)
-    before = float(_weight.read(state.params, self._weight))
-    rehearsal = _report.Rehearsal(
-        self._replay if jax.process_count() == 1 else None, state.params,
-        state.model_state, list(accumulation._slices(superbatch, update.k)),
-        (lambda: superbatch) if compares else None, explain)
-    update.keep = compares
+      self, loss_fn: Callable, superbatch: Tree, k: int,
+      size: memory.Footprint, limit_mb: float, explain: bool,
+  ) -> Callable[[list[_trace.Row], Tree], _report.Report]:
+    """Call it before an update, and its result with its rows and gradient."""
+    graphdef, weights, state = nnx.split(self._model, nnx.Param, ...)
+    replay = _replay.Replay(
+        Partial(_forward, Partial(loss_fn), graphdef), weights, state,
+        size.resident - size.accumulator, limit_mb)
+    batches = gradient.split(superbatch, k)
+    before, notes = self.value(), self.notes
+    split = whole = verdict = None
 
-    def report(rows: list[trace.Row], rate: float | None) -> _report.Report:
-      grads = update.gradient if compares else None
-      update.keep, update.gradient = False, None
-      return rehearsal.report(rows, grads, self._weight, before, rate)
+    if jax.process_count() == 1:
+      with _sizing.if_it_fits('observing the memory', notes):
+        split = replay.run(
+            [jax.tree.map(operator.itemgetter(i), batches) for i in range(k)],
+            accumulates=bool(size.accumulator))
+        split = split._replace(grads=jax.device_get(split.grads))
+    if self.compares:
+      with _sizing.if_it_fits('the whole batch', notes):
+        whole = replay.run([superbatch])
+        whole = whole._replace(grads=jax.device_get(whole.grads))
+    if explain and split and whole:  # While the weights are still unchanged.
+      mean = jax.tree.map(lambda x: x / (split.counted or 1), split.grads)
+      gap = _replay.difference(mean, whole.grads, whole.counted)
+      if (gap or 0) > _check.FLOAT32:
+        rows = len(jax.tree.leaves(superbatch)[0]) // k
+        verdict = replay.explain(superbatch, [rows] * k, notes)
+    sizes = split.sizes if split else []
+
+    def report(rows: list[_trace.Row], given: Tree) -> _report.Report:
+      for row, observed in zip(rows, sizes, strict=False):
+        row.update(observed)
+      if whole and given:
+        sums = whole._replace(grads=_trace.named(whole.grads))
+        rows[-1].update(_replay.compare(given, sums, sums.counted, self.weight))
+      return _report.Report(
+          rows, self.weight, before, None, optax.tree.size(given), verdict)
 
     return report
 
-  def __call__(
-      self, state: State, superbatch: Tree
-  ) -> tuple[State, Sums, list[trace.Row]]:
-    assert self.update
-    state, totals, seen = self.update(state, superbatch)
-    return state, totals, trace.rows(seen, state, self._weight)
+  def value(self) -> float:
+    return float(_trace.read(self._weights(), self.weight))
+
+  def _weights(self) -> dict[str, Any]:
+    return _trace.named(nnx.state(self._model, nnx.Param))
 
 
-class _Recording(memory.Metered):
-  """Also returns what the optimizer was given, at the cost of one more copy.
+def _counters(state: optax.MultiStepsState) -> dict[str, Any]:
+  return {'mini_step': state.mini_step[...],
+          'gradient_step': state.gradient_step[...]}
 
-  Attributes:
-    gradient: that of the latest update, if `keep` was set.
-  """
 
-  keep, gradient = False, None
-
-  def __init__(
-      self, strategy: accumulation.Strategy, loss_fn: accumulation.LossFn,
-      tx: optax.GradientTransformation, k: int, observe: accumulation.Observe,
-  ) -> None:
-    def update(grads: Tree, opt_state: Tree, params: Tree) -> Tree:
-      change, inner = tx.update(grads, opt_state[0], params)
-      return change, (inner, grads)
-
-    recording = optax.GradientTransformation(tx.init, update)
-    super().__init__(strategy, loss_fn, recording, k, observe)
-
-  def __call__(self, state: State, superbatch: Tree) -> accumulation.Result:
-    blank = _replay.zeros(state.params)
-    state, totals, seen = super().__call__(
-        state._replace(opt_state=(state.opt_state, blank)), superbatch)
-    opt_state, grads = state.opt_state
-    self.gradient = grads if self.keep else None
-    return state._replace(opt_state=opt_state), totals, seen
-
-  def _start_footprint(
-      self, state: State, superbatch: Tree, **options: Any
-  ) -> Callable[[], memory.Footprint]:
-    blank = parallel.replicate_shapes(
-        jax.eval_shape(_replay._zeros, state.params))
-    state = state._replace(opt_state=(state.opt_state, blank))
-    return super()._start_footprint(state, superbatch, **options)
+def _forward(
+    loss_fn: Callable, graphdef: Any, weights: Tree, state: Tree, batch: Tree
+) -> Tree:
+  model = nnx.merge(graphdef, weights, state, copy=True)
+  return loss_fn(model, batch), nnx.state(model, nnx.Not(nnx.Param))

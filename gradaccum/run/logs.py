@@ -5,6 +5,7 @@ import json
 import os
 import pathlib
 import sys
+import time
 from typing import Any
 
 from tqdm import tqdm
@@ -13,6 +14,7 @@ from gradaccum import parallel
 
 EVENTS = 'events.out.tfevents.*.gradaccum'
 _COUNTERS = ('updates', 'update', 'examples_seen')
+_SECONDS_BETWEEN_LINES = 10
 
 
 def say(text: str) -> None:
@@ -23,6 +25,34 @@ def say(text: str) -> None:
         print(text, flush=True)
     except BrokenPipeError:  # Ctrl-C ends `| tee` first. We have yet to save.
       os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+
+class Progress:
+  """How far a job is: a bar on a terminal or in a notebook, lines in a pipe."""
+
+  def __init__(self, unit: str, total: int) -> None:
+    self._live = parallel.is_first_host() and (
+        sys.stdout.isatty() or 'ipykernel' in sys.modules)
+    self._unit, self._total, self._last_line = unit, total, 0.0
+    self._bar: tqdm | None = None
+
+  def show(self, done: int, note: str = '') -> None:
+    if self._live:
+      if self._bar is None:
+        self._bar = tqdm(
+            total=self._total, initial=done, unit=self._unit, file=sys.stdout,
+            leave=False)
+      self._bar.set_postfix_str(note, refresh=False)
+      self._bar.update(done - self._bar.n)
+    elif not self._last_line:
+      self._last_line = time.monotonic()
+    elif time.monotonic() - self._last_line >= _SECONDS_BETWEEN_LINES:
+      self._last_line = time.monotonic()
+      say(f'  {self._unit} {done}/{self._total}  {note}'.rstrip())
+
+  def close(self) -> None:
+    if self._bar is not None:
+      self._bar.close()
 
 
 def write_text(path: pathlib.Path, text: str) -> None:

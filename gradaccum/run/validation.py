@@ -1,27 +1,25 @@
 """The config's checks. They run before anything is compiled or written."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 import difflib
 import math
 import numbers
 import os
-import pathlib
-import tempfile
 from typing import Any
 
 import jax
 from ml_collections import ConfigDict
 
-from gradaccum import accumulation
+from gradaccum import _moved
 from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.errors import suggest
+from gradaccum.measure import _sizing
 from gradaccum.mnist import data
-from gradaccum.run import _disk
-from gradaccum.run import _stored
+from gradaccum.run import _workdir
 
 _CHOICES = {
-    'accumulation': tuple(accumulation.STRATEGIES),
+    'accumulation': ('none', 'loop', 'multisteps', 'scan'),
     'model': ('cnn', 'mlp'),
     'norm': ('none', 'group', 'batch'),
     'optimizer': ('sgd', 'adamw'),
@@ -43,6 +41,7 @@ _NUMBERS: dict[str, tuple[Callable, float, float]] = {
     'memory_limit_mb': (float, 0, math.inf),
 }
 KEYS = (*_CHOICES, *_NUMBERS, 'dataset', 'resume')
+__getattr__ = _moved.forward(__name__, check_keys='training')
 
 
 def check(
@@ -52,9 +51,9 @@ def check(
   """Returns a copy of the config in normal form, or raises `InputError`.
 
   With `defaults`, it may be a fork's. Keys that it lacks take their defaults,
-  keys of its own are kept, and train.py judges the model and the optimizer.
+  keys of its own are kept, and train.py judges the names, such as the model's.
   """
-  values = _stored.with_defaults(config, defaults or {})
+  values = _workdir.with_defaults(config, defaults or {})
   known = {*KEYS, *(defaults or ())}
   for key in set(values) - known:
     if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
@@ -66,12 +65,12 @@ def check(
         f'The config lacks {", ".join(missing)}. Build it from '
         'configs/default.py.')
   for key in KEYS:
-    if defaults and key in _CHOICES and key != 'accumulation':
+    if defaults and key in _CHOICES:
       name = str(values[key]).lower()
       values[key] = name if name in _CHOICES[key] else values[key]
     else:
       values[key] = _value(key, values[key])
-  _stored.require_storable(values)
+  _require_storable(values)
   config = ConfigDict(values)
   if config.accumulation == 'none':
     config.accum_steps = 1
@@ -80,22 +79,13 @@ def check(
   _check_sizes(config.batch_size, k, jax.device_count())
   with parallel.together():
     if parallel.is_first_host():
-      _check_writable(workdir)
+      _workdir.check_writable(workdir)
   return config
-
-
-def check_keys(keys: Iterable[str]) -> None:
-  for key in keys:
-    if key not in KEYS:
-      hint = suggest(key, KEYS) or ' configs/default.py lists the keys.'
-      raise InputError(f'Unknown config key {key!r}.{hint}')
 
 
 def valid_ks(batch_size: int) -> list[int]:
   """Returns each k that splits the batch evenly, over the devices too."""
-  rows = batch_size // jax.device_count()
-  small = [k for k in range(1, math.isqrt(rows) + 1) if rows % k == 0]
-  return sorted({*small, *(rows // k for k in small)})
+  return _sizing.divisors(batch_size // jax.device_count())
 
 
 def nearest_k(batch_size: int, k: int) -> int:
@@ -148,16 +138,12 @@ def _check_sizes(batch_size: int, k: int, devices: int) -> None:
       f'{devices} devices. {nearest_sizes}')
 
 
-def _check_writable(workdir: str | os.PathLike[str]) -> None:
-  remedy = 'Give --workdir a local folder that you can write to.'
-  if not os.fspath(workdir) or '://' in os.fspath(workdir):
-    raise InputError(f'The workdir {workdir!r} is not a path. {remedy}')
-  path = pathlib.Path(os.path.expanduser(workdir)).absolute()
-  try:
-    existing = next(p for p in (path, *path.parents) if os.path.lexists(p))
-    with _disk.explained(path), tempfile.TemporaryFile(dir=existing) as file:
-      file.write(b'A full disk takes an empty file, but not this.')
-  except OSError as error:
-    raise InputError(
-        f'Cannot write to the workdir {workdir}: {error.strerror}. {remedy}'
-    ) from error
+def _require_storable(values: Mapping[str, Any]) -> None:
+  for key, value in values.items():
+    try:
+      _workdir.as_json(value)
+    except (AttributeError, TypeError) as error:
+      raise InputError(
+          f"{key}={value!r} can't be saved with the run. Use numbers, strings "
+          'and lists of them, and look other things up by name in train.py.'
+      ) from error

@@ -141,13 +141,47 @@ def test_what_is_over_the_limit_is_skipped(report):
   assert limited.rows[0]['grad_norm'] == report.rows[0]['grad_norm']
 
 
-def test_a_whole_batch_that_fails_in_any_way_is_skipped():
-  def fragile(w, g):
+def test_a_whole_batch_that_runs_out_of_memory_is_skipped_but_a_bug_shows():
+  def fragile(w, g, message):
     if len(g) > 2:
-      raise jax.errors.JaxRuntimeError('INTERNAL: Autotuning failed')
+      raise jax.errors.JaxRuntimeError(f'INTERNAL: {message}')
     return plain_loss(w, g)
 
-  assert 'whole batch: INTERNAL' in str(watch(fragile, 0.0, X[:4, 0], 2))
+  report = watch(fragile, 0.0, X[:4, 0], 2, 'Autotuning failed')
+  assert 'whole batch: INTERNAL' in str(report)
+  with pytest.raises(jax.errors.JaxRuntimeError, match='a bug'):
+    watch(fragile, 0.0, X[:4, 0], 2, 'a bug')
+
+
+def words(report):
+  return ' '.join(str(report).split())
+
+
+def test_a_loss_that_is_divided_already_raises_no_alarm():
+  report = watch(
+      lambda m, x: (loss_fn(m, x)[0] / 512, 1 / 4, ()), network(), X, 4)
+  assert report.difference < 1e-6 and report.verdict is None
+  assert "counts add up to 1, but the whole batch's is 0.25" in words(report)
+
+
+def test_frozen_batchnorm_is_named():
+  model = network(nnx.BatchNorm(256, rngs=nnx.Rngs(0)))
+  assert 'frozen' not in words(watch(loss_fn, model, X[:32], 2))
+  model.eval()
+  assert re.search(
+      'BatchNorm was frozen.*In training', words(watch(loss_fn, model, X, 4)))
+
+
+def test_rows_and_the_count_have_their_own_names():
+  tokens = gradients([1] * 4, count=[9, 3, 6, 4])
+  text = words(watch(linear_loss, helpers.Weight(), tokens, 2))
+  assert '4 rows as 2 micro-batches of 2' in text and 'divide by 22' in text
+  assert 'micro-step count' in text and 'examples' not in text
+
+
+def test_a_batch_that_is_split_already_shows_in_its_shape():
+  report = watch(loss_fn, network(), X[:16].reshape(2, 8, 8), 2)
+  assert 'The loss received batch of shape [1, 8, 8].' in words(report)
 
 
 def test_many_micro_steps_are_cut_short():

@@ -5,7 +5,7 @@ import json
 from flax import nnx
 import jax
 
-from gradaccum import accumulation
+from gradaccum import run as runs
 from gradaccum.run import compare
 import helpers
 from helpers import make_config
@@ -25,10 +25,9 @@ class Linear(nnx.Module):
     return self.batch(x) if self.norm else x
 
 
-def run(tiny, path, **overrides):
+def run(tiny, path, fork, **overrides):
   config = make_config(tiny, **{'batch_size': 64, **overrides})
-  rows = compare.run(
-      config, path, train.loss_fn, train.create_optimizer, Linear)
+  rows = runs.sweep(config, path, fork, None)
   assert rows == json.loads((path / 'compare.json').read_text())
   return rows
 
@@ -36,7 +35,8 @@ def run(tiny, path, **overrides):
 def test_two_sweeps(tiny, tmp_path, capsys):
   (tmp_path / 'metrics.jsonl').write_text('of a training run')
   (tmp_path / 'compare.json').write_text('earlier')
-  rows, out = run(tiny, tmp_path), capsys.readouterr().out
+  rows = run(tiny, tmp_path, helpers.fork(create_model=Linear))
+  out = capsys.readouterr().out
   assert {row['accumulation'] for row in rows} == set(helpers.ALL)
   assert all(row['examples_per_second'] > 0 for row in rows)
   assert 0 < max(row['max_param_diff'] for row in rows) < 1e-6
@@ -55,21 +55,19 @@ def test_two_sweeps(tiny, tmp_path, capsys):
 
 
 def test_rows_that_do_not_fit_and_batchnorm_are_explained(
-    tiny, tmp_path, capsys, monkeypatch):
-  def exhausted(*args):
-    update = accumulation.loop(*args)
+    tiny, tmp_path, capsys):
+  def exhausted(model, *args):
+    if not isinstance(model.dense.bias[...], jax.core.Tracer):
+      raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
+    return train.scan_update(model, *args)
 
-    def call(state, batch):
-      if not isinstance(state.updates, jax.core.Tracer):
-        raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
-      return update(state, batch)
+  def strategies(tx, k):
+    none, scan = map(train.strategies(tx, k).get, ('none', 'scan'))
+    return {'none': none, 'scan': scan, 'loop': (exhausted, tx)}
 
-    return call
-
-  monkeypatch.setitem(accumulation.STRATEGIES, 'loop', exhausted)
   rows = run(
-      tiny, tmp_path, batch_size=16, accum_steps=2, norm='batch',
-      memory_limit_mb=0.2)
+      tiny, tmp_path, helpers.fork(create_model=Linear, strategies=strategies),
+      batch_size=16, accum_steps=2, norm='batch', memory_limit_mb=0.2)
   for row in rows:
     fits = row['peak'] <= 0.2 * 2**20 and row['accumulation'] != 'loop'
     assert row['fits'] == fits == (row['examples_per_second'] is not None)
@@ -77,3 +75,11 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
   assert out.count("won't fit") == unfit < len(rows)
   assert max(row['peak'] for row in rows) > 0.2 * 2**20
   assert 'more than rounding. BatchNorm' in out
+
+
+def test_the_released_function_compares_the_released_strategies(tiny, tmp_path):
+  config = make_config(tiny, batch_size=1, accum_steps=1)
+  rows = compare.run(
+      config, tmp_path, train.loss_fn, train.create_optimizer, Linear)
+  assert {row['accumulation'] for row in rows} == set(helpers.ALL)
+  assert 0 < max(row['max_param_diff'] for row in rows) < 1e-6

@@ -1,5 +1,7 @@
 """The first edits that people make. slow/manual_check.py has the docs' own."""
 
+import re
+
 from clu import metrics
 import flax
 from flax import nnx
@@ -14,6 +16,7 @@ from configs import default
 from gradaccum import run
 from gradaccum.errors import InputError
 from gradaccum.run import workdir
+import helpers
 from helpers import gap
 from helpers import lines
 from helpers import make_config
@@ -50,9 +53,8 @@ def weights(model):
 
 
 def test_own_model_with_stock_dropout_and_a_dict_of_metrics(
-    colours, tmp_path, monkeypatch, capsys):
-  monkeypatch.setattr(train, 'create_model', create_model)
-  monkeypatch.setattr(train, 'loss_fn', loss_fn)
+    colours, tmp_path, capsys):
+  train = helpers.fork(create_model=create_model, loss_fn=loss_fn)
   unbroken = train.train_and_evaluate(make_config(colours), tmp_path / 'a')
   out = capsys.readouterr().out
   assert 'one weight, layers.2.bias[3]' in out and 'dropout' in out
@@ -64,16 +66,19 @@ def test_own_model_with_stock_dropout_and_a_dict_of_metrics(
   last = lines(tmp_path / 'metrics.jsonl')[-1]
   assert (last['train_even'], last['test_even']) == approx((24 / 47, 3 / 5))
   assert last['train_pair'] == [1, 2]
+  norms = lines(tmp_path / 'trace.jsonl')[0]['layer_grad_norms']
+  assert set(norms) == {'layers.0', 'layers.2'}
   assert len(list(tmp_path.glob('*.png'))) == 3
   with pytest.raises(InputError, match='train.load_model'):
     workdir.load_model(tmp_path)
 
 
-def test_k_may_not_change_under_a_forks_own_batchnorm(
-    colours, tmp_path, monkeypatch):
-  monkeypatch.setattr(train, 'loss_fn', loss_fn)
-  monkeypatch.setattr(train, 'create_model', lambda *args: nnx.Sequential(
-      nnx.BatchNorm(270, rngs=nnx.Rngs(0)), create_model(*args)))
+def test_k_may_not_change_under_a_forks_own_batchnorm(colours, tmp_path):
+  def normalised(*args):
+    norm = nnx.BatchNorm(270, rngs=nnx.Rngs(0))
+    return nnx.Sequential(norm, create_model(*args))
+
+  train = helpers.fork(loss_fn=loss_fn, create_model=normalised)
   config = make_config(colours, max_updates=1, trace_every=0, resume=True)
   train.train_and_evaluate(config, tmp_path)
   config.accum_steps = 2
@@ -115,3 +120,24 @@ def test_metrics_of_every_kind_are_kept():
 
   assert run.means([score([1]), score([3, 5, 7])]) == approx({
       'loss': 4, 'metric_loss': 8, 'clu.mean': 4, 'clu.square': 21})
+
+
+def first_table(tiny, path, capsys, name='scan', **replaced):
+  fork = helpers.fork(create_model=helpers.small_model, **replaced)
+  config = make_config(tiny, accumulation=name, max_updates=1)
+  fork.train_and_evaluate(config, path)
+  return capsys.readouterr().out
+
+
+@pytest.mark.parametrize('name', ['scan', 'multisteps'])
+def test_a_mistake_in_a_step_shows_in_the_table(tiny, tmp_path, capsys, name):
+  out = first_table(tiny, tmp_path, capsys, name, divide=lambda x, *_: x)
+  assert "differs from the whole batch's by 15 of its size" in out
+  last = lines(tmp_path / 'trace.jsonl')[-1]
+  assert last['watched_mean'] == approx(last['watched_accumulator'])
+
+
+def test_the_table_shows_the_move_of_a_forks_optimizer(tiny, tmp_path, capsys):
+  out = first_table(tiny, tmp_path, capsys, create_optimizer=lambda *_: (
+      optax.adam(0.25), optax.constant_schedule(0.25)))
+  assert re.search(r'update +moves [+-]0.2500 ', out) and ' x -' not in out

@@ -11,14 +11,13 @@ import numpy as np
 import optax
 import pytest
 
-from gradaccum import accumulation
 from gradaccum.errors import DivergedError
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
+from gradaccum.run import _workdir
 from gradaccum.run import checkpoints
 from gradaccum.run import interrupts
 from gradaccum.run import logs
-from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import make_config
@@ -118,7 +117,7 @@ def test_damaged_checkpoint(tiny, copy, damage):
     shutil.rmtree(folder / 'default')
   refused(make_config(tiny, resume=True), copy, r'checkpoints.4 is damaged')
   shutil.rmtree(folder)  # The remedy that the message gives.
-  assert workdir.load_model(copy).dense2.bias[...].any()
+  assert train.load_model(copy).dense2.bias[...].any()
 
 
 @pytest.mark.parametrize('text, message', [
@@ -129,8 +128,22 @@ def test_unreadable_workdir(tiny, copy, text, message):
 
 
 def test_two_runs_cannot_share_a_workdir(tiny, copy):
-  with workdir.lock(copy):
+  with _workdir.lock(copy):
     refused(make_config(tiny), copy, 'Another run')
+
+
+@pytest.mark.parametrize('code', [errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS])
+@pytest.mark.usefixtures('small_model')
+def test_a_mount_without_locks_trains_and_warns_once(
+    tiny, tmp_path, capsys, monkeypatch, code):
+  def refuse(*_):
+    raise OSError(code, os.strerror(code))
+
+  monkeypatch.setattr(pytest.importorskip('fcntl'), 'flock', refuse)
+  config = make_config(tiny, max_updates=1, trace_every=0)
+  train.train_and_evaluate(config, tmp_path)
+  assert capsys.readouterr().out.count('keeps a second run out') == 1
+  assert checkpoints.latest(tmp_path / 'checkpoints') == 1
 
 
 def test_format_version_1(stopped):
@@ -147,12 +160,16 @@ def test_another_model_is_refused(tiny, copy, small_model):
   refused(make_config(tiny, resume=True), copy, 'another model or optimizer')
 
 
+def first_state(model, tx):
+  return helpers.Steps('scan', helpers.linear_loss, tx, 1, model).state
+
+
 @pytest.mark.parametrize('name', [
     'lr[0.1]/run', 'a*b? #%20', 'gs:', 'a.__lock', 'x.orbax-checkpoint-tmp'])
 def test_any_folder_name_saves_and_loads(tmp_path, name):
   folder = tmp_path / name / 'checkpoints'
   folder.parent.mkdir(parents=True)
-  state = accumulation.init(helpers.Weight(3.0), optax.sgd(1.0))
+  state = first_state(helpers.Weight(3.0), optax.sgd(1.0))
   for updates in 1, 2, 3:
     checkpoints.save(
         folder, state._replace(updates=np.array(updates)), {'a/b': [1, 2]})
@@ -181,10 +198,10 @@ def test_a_full_disk_is_named_with_the_safe_checkpoint(
 
 
 def test_non_finite_state_is_never_saved(tmp_path):
-  state = accumulation.init(helpers.Weight(), optax.sgd(1.0, 0.9))
+  state = first_state(helpers.Weight(), optax.sgd(1.0, 0.9))
   state = state._replace(
       opt_state=jax.tree.map(lambda x: x + np.inf, state.opt_state))
   with pytest.raises(DivergedError):
     checkpoints.save(tmp_path / 'checkpoints', state, {})
   with pytest.raises(InputError, match='no checkpoint'):
-    workdir.load_model(tmp_path)
+    train.load_model(tmp_path)

@@ -13,8 +13,8 @@ import pytest
 from pytest import approx
 
 from gradaccum.errors import DivergedError
+from gradaccum.measure import memory
 from gradaccum.mnist import data
-from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import lines
@@ -53,8 +53,8 @@ def test_first_table_can_be_checked_by_eye(run):
   assert not value.any()
   mean = float(re.search(r'divide by +16 +\S+ +(\S+)', first)[1])
   assert mean == approx(accumulator[-1] / 16, abs=1e-4)
-  rate, after = map(float, re.search(r'update +x (\S+) +(\S+)', first).groups())
-  assert after == approx(rate * mean, rel=0.05) and after
+  move, after = map(float, re.search(r'moves (\S+) +(\S+)', first).groups())
+  assert move == after == approx(-0.005 * mean, rel=0.05) and after
   assert float(re.search(r'whole batch +16 +\S+ +(\S+)', first)[1]) == mean
   assert "All 824,458 gradients match the whole batch's" in run.out
 
@@ -94,7 +94,8 @@ def test_trace(run):
   for row in short[:2]:
     layers = list(row['layer_grad_norms'].values())
     assert np.linalg.norm(layers) == approx(row['grad_norm'])
-    assert row['sampled_bytes'] == approx(row['resident_bytes'], rel=0.01)
+  assert short[3]['sampled_bytes'] == approx(
+      short[3]['resident_bytes'], rel=0.01)
 
 
 def test_metrics_score_every_example(run, tiny):
@@ -102,7 +103,7 @@ def test_metrics_score_every_example(run, tiny):
       (1, 3, 40), (2, 6, 40)]
   test = data.load(tiny)[1]
   logits = jax.jit(lambda model: model(np.float32(test.images / 255)))(
-      workdir.load_model(run.path))
+      train.load_model(run.path))
   loss = optax.softmax_cross_entropy_with_integer_labels(logits, test.labels)
   assert run.metrics[-1]['test_loss'] == approx(loss.mean().item(), rel=1e-5)
   assert run.metrics[-1]['test_accuracy'] == approx(
@@ -185,7 +186,7 @@ def test_other_options_and_a_batch_larger_than_the_data(
   assert metrics[-1]['train_loss'] < metrics[0]['train_loss']
   images = np.float32(data.load(tiny)[1].images / 255)
   assert gap(model(images)[:2], model(images[:2])) < 1e-4  # Eval mode.
-  assert gap(workdir.load_model(tmp_path), model) == 0
+  assert gap(train.load_model(tmp_path), model) == 0
 
 
 @pytest.mark.usefixtures('small_model')
@@ -217,21 +218,53 @@ def test_watching_leaves_the_weights_alone(tiny, tmp_path, name):
 
 
 @pytest.mark.parametrize('sign, skipped', [
-    ('<12x784', 'the whole batch'), ('forward_pass', 'measuring the memory'),
-    ('grad_grad', 'tracing')])
+    ('<12x784', 'the whole batch'), ('forward_pass', 'observing the memory')])
 @pytest.mark.usefixtures('small_model')
-def test_watching_never_kills_a_run(
+def test_watching_skips_what_runs_out_of_memory_and_lets_a_bug_show(
     tiny, tmp_path, capsys, monkeypatch, sign, skipped):
   def compile_(lowered, *args, real=jax.stages.Lowered.compile):
     if sign in lowered.as_text():
-      raise jax.errors.JaxRuntimeError('INTERNAL: No valid config found!')
+      raise jax.errors.JaxRuntimeError(message)
     return real(lowered, *args)
 
   monkeypatch.setattr(jax.stages.Lowered, 'compile', compile_)
   config = make_config(tiny, num_epochs=1, batch_size=12)
+  message = 'INTERNAL: No valid config found!'
   train.train_and_evaluate(config, tmp_path)
   assert f'Skipped {skipped}: INTERNAL' in capsys.readouterr().out
   assert len(lines(tmp_path / 'metrics.jsonl')) == 1
+
+  message = 'INTERNAL: a bug'
+  with pytest.raises(jax.errors.JaxRuntimeError, match='a bug'):
+    train.train_and_evaluate(config, tmp_path)
+
+
+@pytest.mark.usefixtures('small_model')
+def test_tracing_is_skipped_if_only_training_fits(
+    tiny, tmp_path, capsys, monkeypatch):
+  config = make_config(tiny, max_updates=1)
+  train.train_and_evaluate(config, tmp_path)
+  sizes = json.loads((tmp_path / 'memory.json').read_text())
+  assert sizes['traced_peak'] > sizes['peak']
+  monkeypatch.setattr(memory, 'device_stat', {'bytes_limit': sizes['peak']}.get)
+  train.train_and_evaluate(config, tmp_path)
+  assert 'Skipped tracing: it needs' in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures('small_model')
+def test_the_switch_shows_in_each_micro_steps_memory(tiny, tmp_path, capsys):
+  peaks = {}
+  for name in 'scan', 'multisteps':
+    train.train_and_evaluate(make_config(
+        tiny, accumulation=name, optimizer='adamw', max_updates=1), tmp_path)
+    row = lines(tmp_path / 'trace.jsonl')[0]
+    sizes = json.loads((tmp_path / 'memory.json').read_text())
+    assert row['peak_bytes'] == sizes['peak']
+    assert row['bytes_before'] == row['resident_bytes']
+    peaks[name], out = row['peak_bytes'], capsys.readouterr().out
+    assert re.search(rf'1/4 .* {sizes["peak"] / 2**20:.2f}\n', out)
+  assert peaks['multisteps'] > peaks['scan'] + sizes['params']
+  assert 'a new optimizer state' in ' '.join(out.split())
 
 
 @pytest.mark.parametrize('rate, collapses', [

@@ -3,28 +3,26 @@
 from collections.abc import Callable, Iterator, Sequence
 import contextlib
 import dataclasses
+import errno
 import itertools
 import json
 import os
 import pathlib
+import tempfile
 from typing import Any
 import zlib
 
 import filelock
+from flax import nnx
 from ml_collections import ConfigDict
-import optax
 
-from gradaccum import accumulation
 from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _keys
-from gradaccum.run import _stored
+from gradaccum.run import _snapshot
 from gradaccum.run import checkpoints
 from gradaccum.run import logs
-from gradaccum.run._blueprint import Blueprint
-from gradaccum.run._blueprint import has_batchnorm
 
 FORMAT_VERSION = 1
 # Checkpoints move first, so that a run half moved can't be resumed.
@@ -36,11 +34,12 @@ _RUN_FILES = (
 _FREE_KEYS = {
     'accumulation', 'accum_steps', 'memory_limit_mb', 'max_updates',
     'trace_every', 'resume', 'dataset'}
+_NO_LOCKS = errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
 
 
 @dataclasses.dataclass
-class Run:
-  """A training run in a locked workdir."""
+class Folder:
+  """The locked workdir of a training run."""
 
   path: pathlib.Path
   config: ConfigDict
@@ -48,51 +47,54 @@ class Run:
   epoch_sums: dict[str, float] = dataclasses.field(default_factory=dict)
   saved: checkpoints.Arrays | None = None
 
-  def restore(self, state: accumulation.State) -> accumulation.State:
+  def restore(self, state: checkpoints.State) -> checkpoints.State:
     """Returns the saved state, or else this one, on all devices."""
     if self.saved:
       self.epoch_sums = checkpoints.epoch_sums(self.saved)
       state, self.saved = checkpoints.fill(state, self.saved), None
-    return _keys.wrap(parallel.replicate(_keys.unwrap(state)), state)
+    return _snapshot.replicate(state)
 
-  def save(self, state: accumulation.State) -> None:
+  def save(self, state: checkpoints.State) -> None:
     folder, updates = self.path / 'checkpoints', int(state.updates)
     if parallel.is_first_host() and checkpoints.latest(folder) != updates:
       checkpoints.save(folder, state, self.epoch_sums)
 
 
 @contextlib.contextmanager
-def open_run(
-    workdir: str | os.PathLike[str], config: ConfigDict,
-    train_set: data.Split, test_set: data.Split,
-    defaults: ConfigDict | None = None, blueprint: Blueprint | None = None,
-) -> Iterator[Run]:
+def open_folder(
+    path: pathlib.Path, config: ConfigDict, splits: Sequence[data.Split],
+    defaults: ConfigDict | None, model: nnx.Module | None = None,
+    optimizer: nnx.Optimizer | None = None,
+) -> Iterator[Folder]:
   """Locks the workdir, then resumes the run there or moves it aside.
 
   A key that the stored config lacks counts as having its value in `defaults`.
   """
-  run = Run(pathlib.Path(workdir).expanduser(), config, len(train_set))
-  checksum = 0
-  for split in train_set, test_set:
+  folder, checksum = Folder(path, config, len(splits[0])), 0
+  for split in splits:
     for array in split.images, split.labels:
       checksum = zlib.crc32(array.tobytes(), checksum)
+  facts: dict[str, Any] = {
+      'format_version': FORMAT_VERSION, 'data_checksum': checksum}
+  if model is not None:  # What loading it will need to know.
+    facts['image_shape'], facts['num_classes'] = sizes_of(splits)
+    facts['own_model'] = type(model) not in (models.CNN, models.MLP)
+
   with contextlib.ExitStack() as stack:
     with parallel.together():
       if parallel.is_first_host():
-        stack.enter_context(lock(run.path))
-        folder = run.path / 'checkpoints'
-        if config.resume and checkpoints.latest(folder) is not None:
-          _check_resumable(run.path, config, checksum, defaults, blueprint)
-          run.saved = checkpoints.load(folder)
-          if blueprint:  # Refuses another model before anything is written.
-            checkpoints.fill(blueprint.shapes, run.saved)
+        stack.enter_context(lock(path))
+        saves = path / 'checkpoints'
+        if config.resume and checkpoints.latest(saves) is not None:
+          _check_resumable(path, config, checksum, defaults, model)
+          folder.saved = checkpoints.load(saves)
+          if model is not None:  # Refuses another before anything is written.
+            checkpoints.fill(_snapshot.take(model, optimizer, 0), folder.saved)
         else:
-          move_aside(run.path, _RUN_FILES)
-          logs.write_json(run.path / 'run.json', {
-              'format_version': FORMAT_VERSION, 'data_checksum': checksum,
-              **(blueprint.to_json() if blueprint else {})})
-        logs.write_json(run.path / 'config.json', config.to_dict())
-    yield run
+          move_aside(path, _RUN_FILES)
+          logs.write_json(path / 'run.json', facts)
+        logs.write_json(path / 'config.json', config.to_dict())
+    yield folder
 
 
 def load_model(
@@ -114,19 +116,30 @@ def load_model(
     raise InputError(
         f'{path} holds a model of your own. Load it with train.load_model, or '
         'pass create_model.')
-  blueprint = Blueprint(
-      create_model or models.create, ConfigDict(config), optax.identity(),
-      tuple(run.get('image_shape', (28, 28, 1))), run.get('num_classes', 10))
-  state = checkpoints.fill(
-      blueprint.shapes, checkpoints.load(path / 'checkpoints'))
-  model = accumulation.to_model(Run(path, blueprint.config, 0).restore(state))
+
+  sizes = tuple(run.get('image_shape', (28, 28, 1))), run.get('num_classes', 10)
+  create = create_model or models.create
+  model = nnx.eval_shape(lambda: create(ConfigDict(config), *sizes))
+  saved = checkpoints.fill(
+      _snapshot.take(model, None, 0), checkpoints.load(path / 'checkpoints'))
+  _snapshot.put_back(_snapshot.replicate(saved), model, None)
   model.eval()
   return model
+
+
+def sizes_of(splits: Sequence[data.Split]) -> tuple[tuple, int]:
+  """Returns the shape of an image, and the number of classes."""
+  image_shape = splits[0].images.shape[1:]
+  classes = 1 + max(int(split.labels.max()) for split in splits)
+  if image_shape == (28, 28, 1):  # An excerpt of MNIST may lack the 9.
+    classes = max(classes, 10)
+  return image_shape, classes
 
 
 @contextlib.contextmanager
 def lock(path: pathlib.Path) -> Iterator[None]:
   """Creates the workdir and holds it. A process that dies lets go of it."""
+  held: Any = contextlib.nullcontext()
   try:
     path.mkdir(parents=True, exist_ok=True)
     held = filelock.FileLock(path / '.gradaccum.lock', timeout=0).acquire()
@@ -135,9 +148,12 @@ def lock(path: pathlib.Path) -> Iterator[None]:
         f'Another run is using the workdir {path}. Wait for it, or choose '
         'another.') from error
   except OSError as error:
-    raise InputError(
-        f'Cannot write to the workdir {path}: {error.strerror}. Choose another.'
-    ) from error
+    if error.errno not in _NO_LOCKS:
+      raise InputError(
+          f'Cannot write to the workdir {path}: {error.strerror}. Choose '
+          'another.') from error
+    logs.say(f"Warning: {path} can't be locked ({error.strerror}), so nothing "
+             'keeps a second run out of it.')
   with held:
     yield
 
@@ -154,6 +170,57 @@ def move_aside(path: pathlib.Path, patterns: Sequence[str]) -> None:
     logs.say(f'Moved the earlier run to {folder}')
 
 
+def check_writable(workdir: str | os.PathLike[str]) -> None:
+  remedy = 'Give --workdir a local folder that you can write to.'
+  if not os.fspath(workdir) or '://' in os.fspath(workdir):
+    raise InputError(f'The workdir {workdir!r} is not a path. {remedy}')
+  path = pathlib.Path(os.path.expanduser(workdir)).absolute()
+  try:
+    existing = next(p for p in (path, *path.parents) if os.path.lexists(p))
+    with (full_disk_explained(path),
+          tempfile.TemporaryFile(dir=existing) as file):
+      file.write(b'A full disk takes an empty file, but not this.')
+  except OSError as error:
+    raise InputError(
+        f'Cannot write to the workdir {workdir}: {error.strerror}. {remedy}'
+    ) from error
+
+
+@contextlib.contextmanager
+def full_disk_explained(workdir: pathlib.Path) -> Iterator[None]:
+  """Names a full disk as the cause, whichever library ran into it."""
+  signs = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
+  try:
+    yield
+  except Exception as error:  # Orbax has only the system's words, no errno.
+    if not any(sign in str(error) for sign in signs):
+      raise
+    folder = workdir / 'checkpoints'
+    latest = checkpoints.latest(folder)
+    safe = (
+        f'{workdir} has no checkpoint. Free some space, and run again.'
+        if latest is None else
+        f'The checkpoint {folder / str(latest)} is safe. Free some space, and '
+        'continue with --config.resume=True.')
+    raise InputError(f'The disk is full. {safe}') from error
+
+
+def with_defaults(config: Any, defaults: Any) -> dict[str, Any]:
+  """Fills in missing keys at any depth, and makes tuples of stored tuples."""
+  values = {**defaults, **config}
+  for key, default in defaults.items():
+    if hasattr(default, 'items') and hasattr(values[key], 'items'):
+      values[key] = with_defaults(values[key], default)
+    elif isinstance(default, tuple) and isinstance(values[key], list):
+      values[key] = tuple(values[key])
+  return values
+
+
+def as_json(value: Any) -> Any:
+  """Returns what would be read back. A nested `ConfigDict` becomes a dict."""
+  return json.loads(json.dumps(value, default=lambda x: x.to_dict()))
+
+
 def _read_run(
     path: pathlib.Path, defaults: ConfigDict | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -163,7 +230,7 @@ def _read_run(
     if run['format_version'] <= FORMAT_VERSION:
       config = dict(json.loads((path / 'config.json').read_bytes()))
       run['data_checksum'] = int(run['data_checksum'])
-      return run, _stored.with_defaults(config, defaults or {})
+      return run, with_defaults(config, defaults or {})
   except (OSError, ValueError, KeyError, TypeError) as error:
     raise InputError(
         f'run.json or config.json in {path} is missing or damaged. Restore it, '
@@ -175,15 +242,15 @@ def _read_run(
 
 def _check_resumable(
     path: pathlib.Path, config: ConfigDict, checksum: int,
-    defaults: ConfigDict | None, blueprint: Blueprint | None,
+    defaults: ConfigDict | None, model: nnx.Module | None,
 ) -> None:
   run, old = _read_run(path, defaults)
-  old, new = map(_stored.as_json, (old, config.to_dict()))
+  old, new = map(as_json, (old, config.to_dict()))
   free = set(_FREE_KEYS)
   if config.schedule == 'constant':
     free.add('num_epochs')
   # BatchNorm's statistics depend on the split.
-  if config.norm == 'batch' or (blueprint and has_batchnorm(blueprint.shapes)):
+  if config.norm == 'batch' or (model and nnx.state(model, nnx.BatchStat)):
     free.remove('accum_steps')
   changes = [
       f'{key} (was {old.get(key)}, now {value})'

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradaccum import _state
-from gradaccum import gradient
-from gradaccum.accumulation import State
-from gradaccum.accumulation import Tree
+from gradaccum._released.accumulation import State
+from gradaccum._released.accumulation import Tree
+from gradaccum.measure import _sizing
+from gradaccum.run._snapshot import arrays as stored
 
 
 def shape(x: Any, sharding: Any = None) -> jax.ShapeDtypeStruct:
@@ -28,14 +28,18 @@ def as_state(
   It takes the pair `(model, args)` apart, so the weights lie under the key 0.
   """
   graphdef, variables, arrays = None, model, model
-  if gradient._is_nnx(model):
+  if _sizing.is_nnx(model):
     graphdef, variables = nnx.split(model)
-    arrays = _state.arrays(variables)
+    arrays = stored(variables)
 
   def init(variables: Tree) -> State:
     model = nnx.merge(graphdef, variables) if graphdef else variables
-    pair, weights, *rest = gradient._take_apart(model, (), wrt)
-    params, model_state = map(_state.arrays, (weights, nnx.merge_state(*rest)))
+    weights = _sizing.trained(model, wrt)
+    chosen = nnx.filterlib.to_predicate(wrt if graphdef else ...)
+    pair, *parts = nnx.split(
+        (model if graphdef else weights, ()),
+        lambda path, x: chosen(path[1:], x), ...)
+    params, model_state = map(stored, parts)
     return State(pair, params, model_state, tx.init(params[0]), jnp.int32(0))
 
   def update(grads: Tree, opt_state: Tree, params: Tree) -> Tree:
@@ -70,20 +74,6 @@ def sharded_like(tree: Tree, *sources: Tree) -> Tree:
     return shape(x, jax.NamedSharding(mesh, jax.P()) if mesh else None)
 
   return jax.tree.map_with_path(place, tree)
-
-
-def on_mesh_of(shapes: Tree, arrays: Tree) -> Tree:
-  """Names real devices for shapes that know only an abstract mesh."""
-  shardings = (getattr(x, 'sharding', None) for x in jax.tree.leaves(arrays))
-  mesh = next(
-      (x.mesh for x in shardings if isinstance(x, jax.NamedSharding)), None)
-
-  def place(x: Any) -> Any:
-    if mesh is None or not isinstance(x.sharding, jax.NamedSharding):
-      return x
-    return shape(x, jax.NamedSharding(mesh, x.sharding.spec))
-
-  return jax.tree.map(place, shapes)
 
 
 def _names(path: tuple) -> tuple[str, ...]:

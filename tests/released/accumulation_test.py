@@ -1,4 +1,4 @@
-"""What accumulation.py promises for any model, optimizer and batch."""
+"""What the released strategies promise for any model, optimizer and batch."""
 
 from flax import nnx
 import jax
@@ -15,12 +15,22 @@ import helpers
 from helpers import gap
 from helpers import gradients
 from helpers import linear_loss
-from helpers import moves
 from helpers import Weight
 
 SGD = optax.sgd(1.0)
 every = pytest.mark.parametrize('name', helpers.ALL)
 splitting = pytest.mark.parametrize('name', helpers.SPLITTING)
+
+
+def moves(name, tx, k, superbatches, model=None):
+  """Returns how far each update lowers the weight, and the last state."""
+  update = STRATEGIES[name](linear_loss, tx, k)
+  state = accumulation.init(model or Weight(), tx)
+  values = [float(state.params['w'])]
+  for superbatch in superbatches:
+    state, _, _ = update(state, superbatch)
+    values.append(float(state.params['w']))
+  return list(-np.diff(values)), state
 
 
 @every

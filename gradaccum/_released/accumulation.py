@@ -1,4 +1,4 @@
-"""The switch: four ways to make the same update. Read gradient.py first.
+"""`gradaccum.accumulation`: four ways to make the same update, on a `State`.
 
   state = init(model, tx)
   update = scan(loss_fn, tx, k)  # Or multisteps, loop or none.
@@ -9,10 +9,9 @@ A `State` holds the weights (`params`) and the model's and optimizer's state.
 `Sums` holds `grads`, `loss`, `count` and `metrics`, summed over some examples.
 `loss_fn(model, batch)` returns the last three; `totals` are the superbatch's.
 
-`scan` and `multisteps` are what this example is about. On a first reading, pass
-over their options. `observe(state, micro, total)` runs in each micro-step, and
-`seen` stacks its results. `jit` and `axis_name` serve to measure the compiled
-programs, and to run them on several devices.
+`observe(state, micro, total)` runs in each micro-step, and `seen` stacks its
+results. `jit` and `axis_name` serve to measure the compiled programs, and to
+run them on several devices.
 """
 
 from collections.abc import Callable, Iterator
@@ -24,15 +23,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradaccum import _state
 from gradaccum import gradient
-from gradaccum._state import init as init
-from gradaccum._state import LossFn
-from gradaccum._state import Optimizer
-from gradaccum._state import State
-from gradaccum._state import Sums
-from gradaccum._state import to_model as to_model
-from gradaccum._state import Tree
+from gradaccum._released import _state
+from gradaccum._released._state import init as init
+from gradaccum._released._state import LossFn
+from gradaccum._released._state import Optimizer
+from gradaccum._released._state import State
+from gradaccum._released._state import Sums
+from gradaccum._released._state import to_model as to_model
+from gradaccum._released._state import Tree
 
 Observe = Callable[[State, Sums, Sums], Tree] | None
 Result = tuple[State, Sums, Tree]

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from gradaccum import gradient
+from gradaccum.run._snapshot import arrays
 
 Tree = Any  # Arrays in dicts, lists, tuples, ...
 Optimizer: TypeAlias = optax.GradientTransformation
@@ -77,15 +78,6 @@ def forward(
   result = loss_fn(model, batch)
   trained = traverse_util.flatten_dict(params)
   return result, arrays(nnx.state(model, lambda path, _: path not in trained))
-
-
-def arrays(variables: Any) -> Tree:
-  """Returns a dict of the stored values, which `get_value` might alter."""
-
-  def stored(x: Any) -> Any:
-    return jax.tree.leaves(x, lambda child: child is not x)[0]
-
-  return nnx.to_pure_dict(variables, stored)
 
 
 def empty_sums(loss_fn: LossFn, state: State, batch: Tree) -> Sums:

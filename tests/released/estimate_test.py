@@ -1,5 +1,4 @@
-"""Compiled sizes."""
-
+"""`memory.estimate` and `memory.Metered`."""
 
 from flax import nnx
 import jax
@@ -14,6 +13,7 @@ from gradaccum.measure import memory
 from gradaccum.measure import trace
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import budget
 import helpers
 import train
 
@@ -54,13 +54,6 @@ def test_evaluation_needs_less_than_training():
   needs = memory.peak_of(
       jax.jit(parallel.shared(train.loss_fn)), CNN, data.blank_batch(32))
   assert needs < size(CNN, SGD, 32, 1, 'none').peak
-
-
-def test_sampling_prefers_the_devices_own_figure(monkeypatch):
-  live = jax.numpy.asarray(np.ones(1000, 'f'))
-  assert memory.bytes_in_use() >= live.nbytes
-  monkeypatch.setattr(memory, 'device_stat', {'bytes_in_use': 123}.get)
-  assert memory.bytes_in_use() == 123
 
 
 def test_a_wrapped_strategy_is_sized_by_what_it_does():
@@ -133,3 +126,9 @@ def test_estimate_of_different_shapes_follows_the_largest():
   size = memory.estimate(weights, dense_loss, tx, iter(batches))
   assert size.peak == pytest.approx(
       helpers.xla_peak(add, (weights, weights), batches[1]), rel=0.05)
+
+
+def test_choose_k_picks_the_smallest_that_fits():
+  config = helpers.make_config('sample', batch_size=64, trace_every=0)
+  config.memory_limit_mb = size(CNN, SGD, 64, 2, 'scan').peak / 2**20
+  assert budget.choose_k(config, accumulation.scan, train.loss_fn, SGD) == 2
