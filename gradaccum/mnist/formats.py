@@ -1,5 +1,8 @@
-"""Reads images and labels from an `.npz` file or a folder of IDX files."""
+"""Reads images and labels from an `.npz` file, or a folder of four files."""
 
+from collections.abc import Callable, Iterable, Iterator
+import contextlib
+import functools
 import gzip
 import math
 import pathlib
@@ -18,6 +21,9 @@ NAMES = {
     'x_train': 'train-images', 'y_train': 'train-labels',
     'x_test': 't10k-images', 'y_test': 't10k-labels',
 }
+# The last two words of a name tell its part, in either order.
+_WORDS = {'images': 'x', 'imgs': 'x', 'labels': 'y', 't10k': 'test'}
+_IDX_ENDING = r'[-_.]idx\d[-_.]ubyte(?:\.gz)?'
 _IDX_TYPES = {8: 'u1', 9: 'i1', 11: '>i2', 12: '>i4', 13: '>f4', 14: '>f8'}
 _UNREADABLE = (
     OSError, EOFError, ValueError, RuntimeError, struct.error, zlib.error,
@@ -25,24 +31,86 @@ _UNREADABLE = (
 )
 _MOST_CLASSES = 100_000
 _WHAT_WE_READ = (
-    'A data set is a folder of four IDX files, gzipped or not, or an .npz file '
-    f'with the numeric arrays {", ".join(NAMES)}. Unpack any other archive and '
-    'name its folder. To convert a table, see "Data" in docs/reference.md.')
+    'A data set is a folder of four IDX files, gzipped or not, or of four .npz '
+    f'files; or one .npz file with the numeric arrays {", ".join(NAMES)}. '
+    'Names like train_images work too. Unpack any other archive and name its '
+    'folder. To convert a table, see "Data" in docs/reference.md.')
 Arrays = dict[str, np.ndarray]
 
 
 def read_npz(path: pathlib.Path) -> Arrays:
   """Returns the four arrays of `NAMES`, as they are stored."""
+  with _open_npz(path) as archive:
+    files = archive.namelist()
+    stems = {file: file.removesuffix('.npy') for file in files}
+    if missing := _missing(stems.values()):
+      raise ValueError(f'it holds {", ".join(files[:8])}, and no {missing[0]}')
+
+  # With Keras's exact names, whatever else the file holds is an extra.
+  if set(NAMES) <= set(stems.values()):
+    stems = {file: stem for file, stem in stems.items() if stem in NAMES}
+  return _gather(path, stems, functools.partial(_read_array, path))
+
+
+def read_idx_folder(folder: pathlib.Path) -> Arrays:
+  """Finds four IDX files at any depth, or else `.npz` files of one array."""
+  paths = sorted(path for path in folder.rglob('[!.]*') if path.is_file())
+  for ending in _IDX_ENDING, rf'{_IDX_ENDING}|\.npz':
+    stems = {
+        str(path): match[1] for path in paths
+        if (match := re.fullmatch(f'(.*)(?:{ending})', path.name.lower()))}
+    if not (missing := _missing(stems.values())):
+      return _gather(folder, stems, _read_file)
+  raise InputError(
+      f'{folder} has no file like {NAMES[missing[0]]}-idx?-ubyte[.gz] or '
+      f'{missing[0]}.npz. {_WHAT_WE_READ}')
+
+
+def _parse(stem: str) -> tuple[str, str]:
+  """Returns the data set and the part: `k49-test-imgs` is k49's `x_test`."""
+  words = [_WORDS.get(word, word) for word in re.split('[-_]', stem.lower())]
+  kind_first = sorted(words[-2:], key=len)  # `x` or `y`, and then the split.
+  return '_'.join(words[:-2]), '_'.join(kind_first)
+
+
+def _missing(stems: Iterable[str]) -> list[str]:
+  parts = {part for _, part in map(_parse, stems)}
+  return [name for name in NAMES if name not in parts]
+
+
+def _gather(
+    source: pathlib.Path, stems: dict[str, str],
+    read: Callable[[str], np.ndarray],
+) -> Arrays:
+  """Reads each part. All must be of one data set, and copies must be equal."""
+  def ambiguous(one: str, other: str) -> InputError:
+    return InputError(
+        f'{one} and {other} belong to different data sets, so {source} is '
+        'ambiguous. Give each a folder or a file of its own, and name that.')
+
+  data_set = {file: _parse(stem)[0] for file, stem in stems.items()}
+  arrays, chosen = {}, []
+  for name in NAMES:
+    first, *copies = (file for file in stems if _parse(stems[file])[1] == name)
+    arrays[name] = read(first)
+    for copy in copies:
+      same_set = data_set[copy] == data_set[first]
+      if not (same_set and np.array_equal(arrays[name], read(copy))):
+        raise ambiguous(first, copy)
+
+    chosen.append(first)
+    if data_set[first] != data_set[chosen[0]]:
+      raise ambiguous(chosen[0], first)
+  return arrays
+
+
+@contextlib.contextmanager
+def _open_npz(path: pathlib.Path) -> Iterator[zipfile.ZipFile]:
   if not zipfile.is_zipfile(path):
     raise InputError(f'{path} is not a whole .npz file. {_WHAT_WE_READ}')
   try:
-    with np.load(path, allow_pickle=False) as archive:
-      if not set(NAMES) <= set(archive):
-        raise ValueError(f'it holds {", ".join(archive.zip.namelist()[:8])}')
-      if max(file.file_size for file in archive.zip.filelist
-             if file.filename.removesuffix('.npy') in NAMES) > MAX_BYTES + 128:
-        raise MemoryError
-      return {name: archive[name] for name in NAMES}
+    with zipfile.ZipFile(path) as archive:
+      yield archive
   except MemoryError as error:
     raise InputError(
         f'{path} has too large an array: the limit is 1 GiB.') from error
@@ -50,32 +118,21 @@ def read_npz(path: pathlib.Path) -> Arrays:
     raise InputError(f'Cannot read {path}: {error}. {_WHAT_WE_READ}') from error
 
 
-def read_idx_folder(folder: pathlib.Path) -> Arrays:
-  """Finds the four IDX files at any depth. Copies of one must be equal."""
-  paths = sorted(path for path in folder.rglob('[!.]*') if path.is_file())
-  arrays: Arrays = {}
-  data_sets: dict[str | None, pathlib.Path] = {}  # A file for each prefix.
-  for name, stem in NAMES.items():
-    # EMNIST puts its own name first, and writes "test" for "t10k".
-    kind = stem.replace('t10k', '(?:t10k|test)').replace('-', '[-_]')
-    pattern = rf'(?:(.*)[-_])?{kind}[-_.]idx\d[-_.]ubyte(?:\.gz)?'
-    found = []
-    for path in paths:
-      if match := re.fullmatch(pattern, path.name.lower()):
-        found.append(path)
-        data_sets.setdefault(match[1], path)
-    if not found:
-      raise InputError(
-          f'{folder} has no file like {stem}-idx?-ubyte[.gz]. {_WHAT_WE_READ}')
-    arrays[name] = read_idx(found[0])
-    rivals = list(data_sets.values())[1:] or [
-        p for p in found[1:] if not np.array_equal(arrays[name], read_idx(p))]
-    if rivals:
-      first = next(iter(data_sets.values())) if len(data_sets) > 1 else found[0]
-      raise InputError(
-          f'{first} and {rivals[0]} belong to different data sets, so {folder} '
-          'is ambiguous. Give each a folder of its own, and name that.')
-  return arrays
+def _read_array(path: pathlib.Path, member: str | None = None) -> np.ndarray:
+  """Reads one array of an `.npz` file: by default, the only one."""
+  with _open_npz(path) as archive:
+    members = [member] if member else archive.namelist()
+    if len(members) != 1:
+      raise ValueError(f'it holds {len(members)} arrays, and should hold one')
+    if archive.getinfo(members[0]).file_size > MAX_BYTES + 128:
+      raise MemoryError
+    with archive.open(members[0]) as file:
+      return np.lib.format.read_array(file, allow_pickle=False)
+
+
+def _read_file(name: str) -> np.ndarray:
+  path = pathlib.Path(name)
+  return _read_array(path) if path.suffix.lower() == '.npz' else read_idx(path)
 
 
 def read_idx(path: pathlib.Path) -> np.ndarray:

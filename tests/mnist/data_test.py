@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import random
 import shutil
 import struct
 import zipfile
@@ -45,6 +46,27 @@ def write_npz(folder, arrays, prefix, change):
   return folder / 'd.npz'
 
 
+def write_each(folder, arrays, pattern):
+  """Writes an .npz file per array, as Kuzushiji-49 has them."""
+  folder.mkdir(exist_ok=True)
+  for name, x in arrays.items():
+    kind = 'imgs' if name[0] == 'x' else 'labels'
+    with (folder / pattern.format(name[2:], kind)).open('wb') as file:
+      np.savez_compressed(file, x)
+
+
+def as_medmnist(arrays):
+  named = {}
+  for split in 'train', 'test':
+    named[f'{split}_images'] = arrays[f'x_{split}']
+    named[f'{split}_labels'] = arrays[f'y_{split}'][:, None]
+  return named | {'val_images': arrays['x_test'][:5], 'val_labels': [[1]] * 5}
+
+
+def backwards(arrays):
+  return {name: x[::-1] for name, x in arrays.items()}
+
+
 def test_sample_is_the_start_of_mnist():
   original = ROOT.parent / 'shared' / 'mnist'
   if not original.exists():
@@ -66,6 +88,94 @@ def test_idx_layouts(tmp_path, monkeypatch, tiny, arrays, patterns):
   write_idx(tmp_path / 'my data', arrays, *patterns)
   (tmp_path / 'my data' / '._train-images-idx3-ubyte').write_text('macOS')
   assert gap(contents('~/my data'), contents(tiny)) == 0
+
+
+def test_medmnists_layout(tmp_path, tiny, arrays):
+  np.savez_compressed(tmp_path / 'd.npz', **as_medmnist(arrays))
+  assert gap(contents(tmp_path / 'd.npz'), contents(tiny)) == 0
+
+
+def test_kuzushiji_49s_layout_with_equal_copies(tmp_path, tiny, arrays):
+  write_each(tmp_path, arrays, 'k49-{}-{}.npz')
+  write_each(tmp_path / 'backup', arrays, 'K49-{}-{}.NPZ')
+  (tmp_path / 'k49_classmap.csv').write_text('index,codepoint,char')
+  assert gap(contents(tmp_path), contents(tiny)) == 0
+
+
+@pytest.mark.parametrize('seed', range(10))
+def test_any_spelling_names_arrays_and_files(tmp_path, tiny, arrays, seed):
+  rng = random.Random(seed)
+  prefix = rng.choice([[], ['k49'], ['test', 'x']])
+  synonyms = {'x': ['images', 'imgs'], 'y': ['labels'], 'test': ['t10k']}
+  named = {}
+  for name, x in arrays.items():
+    words = [rng.choice([w, *synonyms.get(w, [])]) for w in name.split('_')]
+    rng.shuffle(words)
+    spelt = rng.choice('-_').join(prefix + words)
+    named[''.join(rng.choice([c, c.upper()]) for c in spelt)] = x
+
+  np.savez(tmp_path / 'all.npz', **named)
+  for name, x in named.items():
+    np.savez(tmp_path / f'{name}.npz', x)
+  for path in tmp_path, tmp_path / 'all.npz':
+    assert gap(contents(path), contents(tiny)) == 0
+
+
+def test_two_arrays_for_one_part_must_be_equal(tmp_path, tiny, arrays):
+  path, named = tmp_path / 'd.npz', as_medmnist(arrays)
+  np.savez(path, **named, X_train=arrays['x_train'])
+  assert gap(contents(path), contents(tiny)) == 0
+  np.savez(path, **named, X_train=arrays['x_train'][::-1])
+  with pytest.raises(InputError, match='train_images.*X_train.*ambiguous'):
+    contents(path)
+
+
+@pytest.mark.parametrize('other, message', [
+    ('kmnist-{}-{}.npz', 'k49-train-imgs.*kmnist-train-imgs'),
+    ('k49_{}_{}.npz', 'k49-train-imgs.*k49_train_imgs')])
+def test_two_files_for_one_part_are_named(tmp_path, arrays, other, message):
+  write_each(tmp_path, arrays, 'k49-{}-{}.npz')
+  write_each(tmp_path, backwards(arrays), other)
+  with pytest.raises(InputError, match=f'{message}.*ambiguous'):
+    contents(tmp_path)
+
+
+@pytest.mark.parametrize('prefix', ['a', 'z'])  # Sorted before k49, and after.
+def test_a_stray_file_is_named_with_its_rival(tmp_path, arrays, prefix):
+  write_each(tmp_path, arrays, 'k49-{}-{}.npz')
+  np.savez(tmp_path / f'{prefix}-test-labels.npz', arrays['y_test'][::-1])
+  with pytest.raises(InputError, match='-test-labels.* and .*-test-labels'):
+    contents(tmp_path)
+
+
+def test_parts_of_two_data_sets_are_not_joined(tmp_path, arrays):
+  write_each(tmp_path, arrays, 'k49-{}-{}.npz')
+  (tmp_path / 'k49-test-imgs.npz').rename(tmp_path / 'kmnist-test-imgs.npz')
+  with pytest.raises(InputError, match='k49-train.*kmnist-test.*ambiguous'):
+    contents(tmp_path)
+
+
+def test_kerass_names_and_idx_files_win_as_released(tmp_path, tiny, arrays):
+  np.savez(tmp_path / 'd.npz', **arrays, **as_medmnist(backwards(arrays)))
+  write_idx(tmp_path, arrays, '{s}-idx{n}-ubyte.gz')
+  write_each(tmp_path, backwards(arrays), 'k49-{}-{}.npz')
+  for path in tmp_path, tmp_path / 'd.npz':
+    assert gap(contents(path), contents(tiny)) == 0
+
+
+@pytest.mark.parametrize('spoil, message', [
+    (lambda path: np.savez(path, [1], [2]), 'test-labels.*holds 2 arrays'),
+    (lambda path: np.savez(path, [None]), 'test-labels.*Object arrays'),
+    (lambda path: np.savez(path, np.zeros(9999)), 'test-labels.*too large'),
+    (lambda path: path.write_text('<html>'), 'test-labels.*not a whole'),
+    (lambda path: path.unlink(), 'no file like t10k-labels.*y_test.npz')])
+def test_a_bad_file_among_four_is_named(
+    tmp_path, arrays, monkeypatch, spoil, message):
+  monkeypatch.setattr(formats, 'MAX_BYTES', arrays['x_train'].nbytes)
+  write_each(tmp_path, arrays, 'k49-{}-{}.npz')
+  spoil(tmp_path / 'k49-test-labels.npz')
+  with pytest.raises(InputError, match=message):
+    contents(tmp_path)
 
 
 @pytest.mark.parametrize('prefix, change', [
@@ -146,9 +256,7 @@ def test_missing_and_ambiguous_data(tmp_path, arrays):
   with pytest.raises(InputError, match='images.npy.*x_train'):
     contents(tmp_path / 'd.npz')
   write_idx(tmp_path / 'MNIST', arrays, '{s}-idx{n}-ubyte')
-  write_idx(
-      tmp_path / 'Fashion', {name: x[::-1] for name, x in arrays.items()},
-      '{s}-idx{n}-ubyte')
+  write_idx(tmp_path / 'Fashion', backwards(arrays), '{s}-idx{n}-ubyte')
   with pytest.raises(InputError, match='ambiguous'):
     contents(tmp_path)
 
