@@ -1,19 +1,21 @@
-"""Fetches IDX files by TFDS's catalogue, checksums and cache.
+"""Fetches IDX files by TFDS's catalogue, and shares its cache.
 
-Preparing a data set, as `tfds.load` does, would need TensorFlow. This does not.
+The download is ours because TFDS's sets no time limit and is deaf to Ctrl-C,
+and Pooch's waits for as long as a name lookup hangs.
 """
 
 from concurrent import futures
-import contextlib
 import hashlib
 import io
 import os
 import pathlib
+import sys
 import threading
 from typing import Any
 
 import requests
 import tensorflow_datasets as tfds
+import tqdm
 
 from gradaccum.errors import InputError
 
@@ -27,44 +29,59 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
   manual = downloads / 'manual' / name  # The data sets share file names.
   infos = tfds.builder_cls(name).url_infos
   try:
-    # TFDS's names for cached files are its own affair, so go by their sizes.
-    cached = {path.stat().st_size for path in downloads.glob(f'{name}/*')}
-    cached |= {path.stat().st_size for path in downloads.glob('*.gz')}
-    for url, info in infos.items():
-      if not (manual / info.filename).exists() and info.size not in cached:
-        _download(url, info, manual / info.filename)
-    manager = tfds.download.DownloadManager(
-        download_dir=downloads, manual_dir=manual, url_infos=infos,
-        dataset_name=name, force_checksums_validation=True)
-    with contextlib.redirect_stderr(io.StringIO()):  # Its empty progress bars.
-      return {
-          info.filename: pathlib.Path(manager.download(url))
-          for url, info in infos.items()}
-  except Exception as error:  # TFDS exports no class for a wrong checksum.
-    cause = str(error).partition('\n')[0].rstrip('.:')
+    cached = [*downloads.glob(f'{name}/*'), *downloads.glob('*.gz')]
+    return {
+        info.filename: _local_copy(url, info, manual / info.filename, cached)
+        for url, info in infos.items()}
+  except OSError as error:
     raise InputError(
-        f'Cannot get {name}: {cause}.\nPut intact copies of its four .gz files '
+        f'Cannot get {name}: {error}.\nPut intact copies of its four .gz files '
         f'in {manual}, or use --config.dataset=sample, which needs no network.'
     ) from error
 
 
-def _download(url: str, info: Any, path: pathlib.Path) -> None:
-  """TFDS's own downloader would wait for ever, in a thread deaf to Ctrl-C."""
-  with _answer(url) as reply:
-    if not reply.ok:
-      raise ConnectionError(f'{url} gave HTTP {reply.status_code}')
-    print(f'Downloading {path} ...', flush=True)
-    try:
-      body = reply.content
-    except requests.RequestException as error:
-      raise ConnectionError(
-          f'{url} broke off, or stalled for {STALL_SECONDS:g} s') from error
-  if hashlib.sha256(body).hexdigest() != info.checksum:
+def _local_copy(
+    url: str, info: Any, path: pathlib.Path, cached: list[pathlib.Path]
+) -> pathlib.Path:
+  # TFDS's names for cached files are its own affair, so go by their contents.
+  for copy in path, *cached:
+    same_size = copy.is_file() and copy.stat().st_size == info.size
+    if same_size and _is_intact(copy.read_bytes(), info):
+      return copy
+  if path.exists():  # Someone put it there, so it is not ours to replace.
+    raise OSError(f'{path} has the wrong checksum')
+
+  body = _download(url, info.size, path)
+  if not _is_intact(body, info):
     raise ConnectionError(f'{url} gave a file with the wrong checksum')
   path.parent.mkdir(parents=True, exist_ok=True)
   partial = path.with_suffix(f'.{os.getpid()}.partial')
   partial.write_bytes(body)
-  partial.replace(path)
+  return partial.replace(path)
+
+
+def _download(url: str, size: int, path: pathlib.Path) -> bytes:
+  with _answer(url) as reply:
+    if not reply.ok:
+      raise ConnectionError(f'{url} gave HTTP {reply.status_code}')
+
+    print(f'Downloading {path} ...', flush=True)
+    live = sys.stdout.isatty() or 'ipykernel' in sys.modules
+    body = io.BytesIO()
+    try:
+      with tqdm.tqdm.wrapattr(
+          body, 'write', int(size), file=sys.stdout, disable=not live
+      ) as counted:
+        for chunk in reply.iter_content(2**16):
+          counted.write(chunk)
+    except requests.RequestException as error:
+      raise ConnectionError(
+          f'{url} broke off, or stalled for {STALL_SECONDS:g} s') from error
+  return body.getvalue()
+
+
+def _is_intact(body: bytes, info: Any) -> bool:
+  return hashlib.sha256(body).hexdigest() == info.checksum
 
 
 def _answer(url: str) -> requests.Response:

@@ -1,12 +1,15 @@
-"""Downloads and TFDS's real checks and cache, against a server on loopback."""
+"""Downloads, and TFDS's real cache, against a server on loopback."""
 
 import gzip
 import hashlib
 import http.server
 import os
+import shutil
 import signal
 import socket
+import sys
 import threading
+import time
 import types
 
 import numpy as np
@@ -61,6 +64,7 @@ def mirror(tiny, monkeypatch):
                 tfds.core.utils.Size(len(body)),
                 hashlib.sha256(body).hexdigest(), name)
         for name, body in files.items()})
+    site.infos = catalogue.url_infos
     monkeypatch.setattr(download.tfds, 'builder_cls', lambda _: catalogue)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield site
@@ -76,6 +80,34 @@ def test_downloads_once_then_uses_the_cache(mirror, tiny, capfd):
   for loaded in first, second:
     assert (loaded[1].images == data.load(tiny)[1].images).all()
   assert capfd.readouterr().err == ''
+
+
+@pytest.mark.parametrize('terminal', [True, False])
+def test_a_terminal_gets_a_bar_and_a_pipe_a_line(
+    mirror, capsys, monkeypatch, terminal):
+  monkeypatch.delitem(sys.modules, 'ipykernel', raising=False)
+  monkeypatch.setattr(sys.stdout, 'isatty', lambda: terminal)
+  data.load('mnist')
+  out = capsys.readouterr().out
+  assert out.count('Downloading') == 4
+  assert ('100%|' in out) == ('\r' in out) == terminal
+
+
+@pytest.mark.parametrize('layout', ['mnist', '.'])  # TFDS's, and its older one.
+def test_what_tfds_downloaded_is_found_and_verified(mirror, tmp_path, layout):
+  manager = tfds.download.DownloadManager(
+      download_dir=tmp_path / 'tfds', url_infos=mirror.infos,
+      dataset_name='mnist')
+  paths = [manager.download(url) for url in mirror.infos]
+  folder = shutil.copytree(paths[0].parent, tmp_path / 'downloads' / layout)
+  mirror.requests = 0
+  assert len(data.load('mnist')[0]) == 40
+  assert mirror.requests == 0
+
+  damaged = folder / paths[0].name
+  damaged.write_bytes(damaged.read_bytes()[::-1])
+  assert len(data.load('mnist')[0]) == 40
+  assert mirror.requests == 1
 
 
 @pytest.mark.parametrize('fault', ['page', 'cut', 'busy'])
@@ -113,6 +145,23 @@ def test_files_put_by_hand_are_used_and_verified(mirror, tmp_path):
   (manual / name).write_bytes(body[:-1])
   with pytest.raises(InputError, match='wrong checksum'):
     data.load('mnist')
+  assert (manual / name).read_bytes() == body[:-1]
+
+
+def test_a_name_lookup_that_hangs_is_given_up(mirror, monkeypatch):
+  over = threading.Event()
+
+  def hang(*_):
+    over.wait(10)
+    raise socket.gaierror
+
+  monkeypatch.setattr(socket, 'getaddrinfo', hang)
+  monkeypatch.setattr(download, 'ANSWER_SECONDS', 0.2)
+  start = time.monotonic()
+  with pytest.raises(InputError, match='no network'):
+    data.load('mnist')
+  over.set()
+  assert time.monotonic() - start < 5
 
 
 @pytest.mark.parametrize('name, listens', [
