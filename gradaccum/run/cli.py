@@ -9,13 +9,14 @@ import re
 import runpy
 import signal
 import sys
-from typing import Any
+import traceback
 import warnings
 
 from absl import flags
 from absl import logging
 import jax
 from ml_collections import config_flags
+from ml_collections import ConfigDict
 
 from gradaccum import errors
 from gradaccum.measure import memory
@@ -53,28 +54,29 @@ def plain_errors() -> Iterator[None]:
 def parse_flags(argv: list[str], configs: pathlib.Path) -> list[str]:
   """Parses the flags; `--config=NAME` stands for `configs/NAME.py`."""
   logging.set_verbosity(logging.WARNING)  # --verbosity=0 lets libraries talk.
-  flags.FLAGS['config'].help += _describe_keys(configs / 'default.py')
-  with plain_errors(), warnings.catch_warnings():
-    # `config_flags` loads files through a call that Python has deprecated.
-    warnings.filterwarnings('ignore', '.*load_module', DeprecationWarning)
-    if not any(arg.partition('=')[0] == '--config' for arg in argv):
-      argv = [argv[0], '--config=default', *argv[1:]]
-    for i, arg in enumerate(argv):
-      if arg.startswith('--config='):
-        argv[i] = f'--config={_find_config(arg.partition("=")[2], configs)}'
-      elif argv[i - 1] == '--config':
-        argv[i] = _find_config(arg, configs)
+  flag = flags.FLAGS['config']
+  flag.help += _describe_keys(configs / 'default.py')
+  # The flag only collects the text. Its own parser cuts a path at the first
+  # colon, and loads the file through a call that Python 3.15 lacks.
+  flag.parser = flags.ArgumentParser()
+
+  with plain_errors():
     # The overrides wait until keys that the file lacks have their defaults.
     sys.argv = argv[:1]  # `config_flags` would look for them there.
+    flag.parse('default')
     rest = flags.FLAGS(argv, known_only=True)
     sys.argv = argv
-    _override(flags.FLAGS.config, configs, rest)
+    flag.value = _load_config(str(flag.value), configs)
+    _override(flag.value, configs, rest)
+
   _keep_compiled_programs()
   gc.freeze()  # Or every collection, and the exit, walks all that was imported.
   return argv[:1]
 
 
-def _override(config: Any, configs: pathlib.Path, argv: list[str]) -> None:
+def _override(
+    config: ConfigDict, configs: pathlib.Path, argv: list[str]
+) -> None:
   defaults = runpy.run_path(str(configs / 'default.py'))['get_config']()
   with config.unlocked():
     config.update({k: x for k, x in defaults.items() if k not in config})
@@ -99,20 +101,36 @@ def _describe_keys(path: pathlib.Path) -> str:
       f'--config.{key}={rest.replace("  # ", ": ")}' for key, rest in lines)
 
 
-def _find_config(argument: str, configs: pathlib.Path) -> str:
-  # In `FILE:ARG`, the second part goes to the file's `get_config`.
-  name, colon, parameter = argument.partition(':')
-  bundled = {path.stem: path for path in sorted(configs.glob('*.py'))}
-  path = bundled.get(name.lower(), pathlib.Path(name).expanduser())
-  if not path.is_file():
-    raise errors.InputError(
-        f'--config={name} is neither a file nor one of {", ".join(bundled)}.'
-        + errors.suggest(path.stem, bundled))
+def _load_config(argument: str, configs: pathlib.Path) -> ConfigDict:
+  path, parameters = _find_config(argument, configs)
   if not re.search(rb'(?<!\.)\bget_config', path.read_bytes()):
     raise errors.InputError(
         f'{path} defines no get_config(). Start from configs/quick.py.')
-  # Relative, since a colon in a parent folder's name would start the argument.
-  return f'{os.path.relpath(path)}{colon}{parameter}'
+
+  try:
+    config = runpy.run_path(str(path))['get_config'](*parameters)
+  except (TypeError, ValueError) as error:  # Such as an ARG that doesn't fit.
+    raise errors.InputError(
+        f'Cannot load {path}.\n{traceback.format_exc(-1)}') from error
+  if not isinstance(config, ConfigDict):
+    raise errors.InputError(
+        f'get_config() in {path} must return a ConfigDict, not {config!r}.')
+  return config
+
+
+def _find_config(
+    argument: str, configs: pathlib.Path
+) -> tuple[pathlib.Path, list[str]]:
+  """Splits `FILE:ARG`. Either may have colons, so the longest FILE wins."""
+  bundled = {path.stem: path for path in sorted(configs.glob('*.py'))}
+  for colons in range(argument.count(':') + 1):
+    name, *rest = argument.rsplit(':', colons)
+    path = bundled.get(name.lower(), os.path.expanduser(name))
+    if os.path.isfile(path):
+      return pathlib.Path(path), [':'.join(rest)] if rest else []
+  raise errors.InputError(
+      f'--config={argument} is neither a file nor one of {", ".join(bundled)}.'
+      + errors.suggest(pathlib.Path(argument).stem, bundled))
 
 
 def _keep_compiled_programs() -> None:
@@ -123,5 +141,9 @@ def _keep_compiled_programs() -> None:
   jax.config.update('jax_compilation_cache_dir', f'{home}/gradaccum')
   if 'JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS' not in os.environ:
     jax.config.update('jax_persistent_cache_min_compile_time_secs', 0.05)
-  # A cache that is full or read-only only costs time.
+
+  # A cache that is full, shared or read-only must only cost time. JAX would
+  # also put a GPU's autotuning there, where a failure to write is fatal.
+  if 'JAX_PERSISTENT_CACHE_ENABLE_XLA_CACHES' not in os.environ:
+    jax.config.update('jax_persistent_cache_enable_xla_caches', 'none')
   warnings.filterwarnings('ignore', 'Error .* persistent compilation cache')
