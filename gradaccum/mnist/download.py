@@ -24,6 +24,12 @@ ANSWER_SECONDS, STALL_SECONDS = 6.0, 20.0
 
 def fetch(name: str) -> dict[str, pathlib.Path]:
   """Returns the verified local copy of each of a data set's files, by name."""
+  if not hasattr(tfds, 'builder_cls'):  # TFDS only logs a failure to import.
+    raise InputError(
+        f'Cannot get {name}: TensorFlow Datasets failed to import. If it '
+        'blames Protobuf, as on Colab, run pip install '
+        '"tensorflow-metadata<1.18" and restart Python. Or use dataset=sample.')
+
   root = os.environ.get('TFDS_DATA_DIR') or '~/tensorflow_datasets'
   downloads = pathlib.Path(root).expanduser() / 'downloads'
   manual = downloads / 'manual' / name  # The data sets share file names.

@@ -180,6 +180,12 @@ def test_without_a_network_it_names_the_ways_out(name, listens, monkeypatch):
       data.load(name)
 
 
+def test_a_tfds_that_failed_to_import_is_named(monkeypatch):
+  monkeypatch.delattr(tfds, 'builder_cls', raising=False)
+  with pytest.raises(InputError, match='failed to import.*tensorflow-metadata'):
+    data.load('mnist')
+
+
 def test_the_original_files_pass_tfdss_own_checksums(tmp_path, monkeypatch):
   original = helpers.ROOT.parent / 'shared' / 'mnist'
   if len(list(original.glob('*.gz'))) != 4:
