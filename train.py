@@ -2,8 +2,9 @@
 
 Each *update* of the optimizer learns from one *superbatch* of examples, cut
 into k *micro-batches*. A *micro-step* takes the gradient of one of those, and
-adds it to a running sum, the *accumulator*. One rule makes the update the whole
-batch's: sum the loss, sum the count of examples, divide once.
+adds it to a running sum, the *accumulator*. One rule gives the update that one
+pass over the superbatch would: sum the loss, and so its gradient; sum the count
+of examples; divide once.
 
 `scan_update` and `multisteps_update` are two ways to follow it. On a first
 reading, pass over `observe`, which records a micro-step for the tables, and
@@ -55,7 +56,7 @@ def loss_fn(model: nnx.Module, batch: data.Batch) -> tuple:
 def micro_step(model: nnx.Module, batch: data.Batch) -> tuple:
   """Returns the gradient of one micro-batch's summed loss, and its scores."""
   # JAX wants plain arrays, so take the model apart: its structure, its weights,
-  # and its other *state*, such as BatchNorm's averages or dropout's key.
+  # and the rest (`...`), which is its *state*, such as BatchNorm's averages.
   graphdef, weights, state = nnx.split(model, nnx.Param, ...)
 
   def summed_loss(weights: nnx.State) -> tuple:
@@ -66,9 +67,10 @@ def micro_step(model: nnx.Module, batch: data.Batch) -> tuple:
   grads, (scores, new_state) = jax.grad(summed_loss, has_aux=True)(weights)
 
   # A micro-batch of padding alone may compute 0 / 0. Keep nothing of it.
-  real, result = scores[1] > 0, (grads, scores)
-  nnx.update(model, optax.tree.where(real, new_state, state))
-  return optax.tree.where(real, result, optax.tree.zeros_like(result))
+  _, count, _ = scores
+  nnx.update(model, optax.tree.where(count > 0, new_state, state))
+  result = grads, scores
+  return optax.tree.where(count > 0, result, optax.tree.zeros_like(result))
 
 
 def cut(superbatch: data.Batch, k: int) -> data.Batch:
@@ -90,16 +92,16 @@ def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
   """By hand: one compiled call, which loops over the k micro-batches."""
   graphdef, weights, state = nnx.split(model, nnx.Param, ...)
 
-  # `lax.scan` hands the *carry* from turn to turn, and stacks the rows.
+  # `lax.scan` loops, handing on the *carry* and stacking each turn's `row`.
   def turn(carry: tuple, batch: data.Batch) -> tuple:
     state, accumulator = carry
     copy = nnx.merge(graphdef, weights, state, copy=True)
-    grads, scores = micro_step(copy, batch)  # Its memory is free again after.
+    grads, scores = micro_step(copy, batch)  # Its activations end here.
     accumulator = optax.tree.add(accumulator, grads)
     row = scores, observe(copy, grads, accumulator)
     return (nnx.state(copy, nnx.Not(nnx.Param)), accumulator), row
 
-  zeros = optax.tree.zeros_like(weights, float)  # Sums need 32 bits or more.
+  zeros = optax.tree.zeros_like(weights, float)  # At least float32, for sums.
   carry, (scores, seen) = jax.lax.scan(turn, (state, zeros), cut(superbatch, k))
   state, accumulator = carry
   nnx.update(model, state)
@@ -114,6 +116,7 @@ def with_multisteps(tx: GradientTransformation, k: int) -> Any:
   """Wraps the optimizer `tx`, to sum k gradients and divide before it runs."""
 
   # Left to itself, MultiSteps divides by k, which is wrong if counts differ.
+  # It runs this on every call, but keeps only the k-th result.
   def apply(accumulator: Any, opt_state: Any, params: Any, count: Any) -> Any:
     return tx.update(divide(accumulator, count, params), opt_state, params)
 
@@ -121,14 +124,16 @@ def with_multisteps(tx: GradientTransformation, k: int) -> Any:
       optax.GradientTransformationExtraArgs(tx.init, apply), k,
       use_grad_mean=False, accumulator_dtype=float)
 
-  # It makes its zeros by multiplying by 0, which would keep a NaN for good.
-  def update(grads: Any, held: Any, params: Any, count: Any) -> Any:
-    grads = optax.tree.cast_like(grads, held.acc_grads)  # Its accumulator.
-    change, held = multi.update(grads, held, params, count=count)
-    applied, zeros = held.mini_step == 0, optax.tree.zeros_like(grads)
+  # MultiSteps makes zeros by multiplying by 0, which would keep a NaN for good.
+  # So select true zeros: as the change until call k, and the accumulator then.
+  def update(grads: Any, opt_state: Any, params: Any, count: Any) -> Any:
+    grads = optax.tree.cast_like(grads, opt_state.acc_grads)  # The accumulator.
+    change, opt_state = multi.update(grads, opt_state, params, count=count)
+    applied = opt_state.mini_step == 0  # It wraps around on the k-th call.
+    zeros = optax.tree.zeros_like(grads)
     change = optax.tree.where(applied, change, zeros)
-    accumulator = optax.tree.where(applied, zeros, held.acc_grads)
-    return change, held._replace(acc_grads=accumulator)
+    accumulator = optax.tree.where(applied, zeros, opt_state.acc_grads)
+    return change, opt_state._replace(acc_grads=accumulator)
 
   return optax.GradientTransformationExtraArgs(multi.init, update)
 
@@ -137,7 +142,7 @@ def with_multisteps(tx: GradientTransformation, k: int) -> Any:
 def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer,
                     batch: data.Batch, count: Any, observe: Callable) -> tuple:
   grads, scores = micro_step(model, batch)
-  count += scores[1]
+  count += scores[1]  # The examples so far. It is handed on to `apply`.
   row = scores, observe(model, grads, optimizer.opt_state)
   # Only every k-th call moves a weight, though `optimizer.step` counts all.
   optimizer.update(model, grads, count=count)
@@ -200,7 +205,7 @@ def train_and_evaluate(
     config = run.config
     model = create_model(config, run.image_shape, run.num_classes)
     tx, schedule = create_optimizer(config, run.updates_per_epoch)
-    k = run.choose_k(model, tx, strategies)  # Or `config.accum_steps`.
+    k = run.choose_k(model, tx, strategies)  # By default, `accum_steps`.
 
     options = strategies(run.watched(tx), k)
     update, tx = choose(config, 'accumulation', **options)  # The switch.
@@ -211,9 +216,10 @@ def train_and_evaluate(
       for superbatch in epoch:
         observe = run.observer(superbatch)
         run.log(update(model, optimizer, superbatch, k, observe))
+
       # A micro-batch at a time, or testing would need the memory just saved.
-      rows = config.batch_size // k
-      run.end_epoch(evaluate(nnx.clone(model), run.test_set, rows))
+      size = config.batch_size // k
+      run.end_epoch(evaluate(nnx.clone(model), run.test_set, size))
   model.eval()
   return model
 

@@ -10,11 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradaccum import accumulation
+from gradaccum.measure import _sizing
 from gradaccum.measure import memory
 from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _budget
 import train
 
 ROWS = 32
@@ -47,15 +48,16 @@ class Deep(nnx.Module):
     return jax.lax.scan(body, x[..., 0], self.kernels[...])[0].mean(1)[:, :10]
 
 
-def ours(model: Any, tx: Any, rows: int, k: int, name: str = 'scan') -> Any:
-  batch = data.blank_batch(rows)
-  return memory.estimate(model, train.loss_fn, tx, batch, k, name).peak
-
-
-def undonated_scan(tx: Any, k: int) -> Any:
-  update = accumulation.scan(train.loss_fn, tx, k, jit=jax.jit)
-  state = jax.eval_shape(lambda model: accumulation.init(model, tx), MLP)
-  return memory.peak_of(update, state, data.blank_batch(k * ROWS))
+def ours(
+    model: Any, tx: Any, rows: int, k: int, name: str = 'scan',
+    donate: bool = True,
+) -> Any:
+  """The peak of one of train.py's steps."""
+  update, tx = train.strategies(tx, k)[name]
+  if not donate:  # Only the outermost `jit` has a say.
+    update = nnx.jit(update, static_argnums=(3, 4))
+  optimizer = _sizing.abstract_optimizer(model, tx)
+  return _budget.size(update, model, optimizer, data.blank_batch(rows), k).peak
 
 
 def plain(
@@ -86,7 +88,7 @@ def main() -> None:
   print(tables.grid([
       ['k', 'none', 'loop', 'multisteps', 'scan', 'gradient outside the scan'],
       *([k, *(tables.mib(ours(CNN, SGD, 1024, k, name))
-              for name in accumulation.STRATEGIES),
+              for name in ('none', 'loop', 'multisteps', 'scan')),
          tables.mib(plain(CNN, SGD, True, k, 1024 // k))] for k in (8, 32))]))
 
   size = memory.nbytes(MLP)
@@ -102,8 +104,7 @@ def main() -> None:
           **{f'MultiSteps, k = {k}': plain(MLP, optax.MultiSteps(tx, k), donate)
              for k in (1, 8)},
           'gradient outside the scan, k = 8': plain(MLP, tx, donate, 8),
-          'our scan, k = 8':
-              ours(MLP, tx, 8 * ROWS, 8) if donate else undonated_scan(tx, 8)})
+          'our scan, k = 8': ours(MLP, tx, 8 * ROWS, 8, donate=donate)})
   print(tables.grid([
       ['', 'clip + Adam', 'not donated', 'Adam alone', 'not donated'],
       *([name, *(f'{column[name] / size:.1f}' for column in columns)]
@@ -112,7 +113,7 @@ def main() -> None:
   remat = nnx.eval_shape(lambda: Rematerialised(nnx.Rngs(0)))
   scan, cnn = ours(MLP, ADAM, 256, 8), ours(CNN, SGD, 1024, 8)
   remedies = {
-      'donate (MLP)': (undonated_scan(ADAM, 8), scan),
+      'donate (MLP)': (ours(MLP, ADAM, 256, 8, donate=False), scan),
       'k = 8 to 16 (CNN)': (cnn, ours(CNN, SGD, 1024, 16)),
       'k = 8 to 16 (MLP)': (scan, ours(MLP, ADAM, 256, 16)),
       'multisteps to scan (MLP)': (ours(MLP, ADAM, 256, 8, 'multisteps'), scan),

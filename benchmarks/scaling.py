@@ -11,13 +11,13 @@ import sys
 import tempfile
 import time
 
+from flax import nnx
 import jax
 
 from configs import quick
-from gradaccum import accumulation
-from gradaccum.measure import memory
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _budget
 from gradaccum.run import logs
 import train
 
@@ -36,14 +36,15 @@ def run(epochs: int) -> tuple[float, float]:
   return rate, peak
 
 
-def compile_seconds(name: str, k: int) -> float:
+def compile_seconds(k: int) -> float:
   config = quick.get_config()
-  tx, _ = train.create_optimizer(config, 47)
-  state = models.abstract_state(config, tx)
-  update = memory.Metered(accumulation.STRATEGIES[name], train.loss_fn, tx, k)
+  model, (tx, _) = models.create(config), train.create_optimizer(config, 47)
+  optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   jax.clear_caches()
   start = time.perf_counter()
-  update.footprint(state, data.blank_batch(32 * k))
+  train.scan_update.lower(
+      model, optimizer, data.blank_batch(32 * k), k, _budget.unobserved
+  ).compile()
   return time.perf_counter() - start
 
 
@@ -52,10 +53,9 @@ def main() -> None:
     rate, peak = run(epochs)
     print(f'{epochs} epochs: {rate:,.0f} examples/s, '
           f'{peak:,.0f} MiB resident at most')
-  for name in 'scan', 'multisteps':
-    ratio = statistics.median(
-        compile_seconds(name, 128) / compile_seconds(name, 2) for _ in range(5))
-    print(f'{name}: compiling for k = 128 takes {ratio:.2f} times as long as 2')
+  ratio = statistics.median(
+      compile_seconds(128) / compile_seconds(2) for _ in range(5))
+  print(f'Compiling the scan for k = 128 takes {ratio:.2f} times as long as 2')
 
 
 if __name__ == '__main__':

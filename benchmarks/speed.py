@@ -28,15 +28,16 @@ from benchmarks import pytorch_loop
 from benchmarks.pytorch_loop import BATCH
 from benchmarks.pytorch_loop import K
 from configs import default
-from gradaccum import accumulation
 from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _budget
 from gradaccum.run import logs
 import train
 
 EXAMPLES = default.get_config().trace_every * BATCH  # A turn holds one trace.
 FLOP_PER_EXAMPLE = 27.4e6
+STRATEGIES = 'none', 'loop', 'multisteps', 'scan'
 Turn = Callable[[], float]  # Works for a while; returns examples per second.
 
 
@@ -87,20 +88,24 @@ def stock(split: data.Split, name: str) -> Turn:
   with mock.patch.object(jax, 'default_backend', lambda: 'gpu'):
     model = models.CNN(nnx.Rngs(0))
   tx, batch = optax.sgd(0.01, 0.9), next(data.batches(split, BATCH))
-  first = accumulation.init(model, tx)
+  optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
-  @jax.jit
-  def microbatch(state: accumulation.State, batch: data.Batch) -> Any:
-    gradient = jax.grad(lambda params, batch: train.loss_fn(
-        accumulation.to_model(state._replace(params=params)), batch)[0] / BATCH)
-    grads = optax.microbatch(gradient, 1, BATCH // K)(state.params, batch)
-    change, opt_state = tx.update(grads, state.opt_state)
-    return optax.apply_updates(state.params, change), opt_state
+  @nnx.jit(static_argnums=(3, 4), donate_argnums=(0, 1))
+  def microbatch(
+      model: nnx.Module, optimizer: nnx.Optimizer, batch: data.Batch, k: int,
+      _: Callable,
+  ) -> None:
+    gradient = jax.grad(lambda m, batch: train.loss_fn(m, batch)[0] / BATCH)
+    grads = optax.microbatch(gradient, 1, BATCH // k)(model, batch)
+    optimizer.update(model, grads)
 
-  update: Callable = microbatch
-  if name in accumulation.STRATEGIES:
-    update = accumulation.STRATEGIES[name](train.loss_fn, tx, K, jit=jax.jit)
-  return timed(lambda: update(first, batch), BATCH)
+  update, _ = train.strategies(tx, K).get(name, (microbatch, tx))
+
+  def work() -> nnx.Module:
+    update(model, optimizer, batch, K, _budget.unobserved)
+    return model
+
+  return timed(work, BATCH)
 
 
 def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
@@ -110,7 +115,7 @@ def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
   split, dataset = data.Split(x, y), str(folder / 'data.npz')
   np.savez(dataset, x_train=x, y_train=y, x_test=x[:1], y_test=y[:1])
   variants: dict[str, dict[str, Any]] = {
-      **{name: {'accumulation': name} for name in accumulation.STRATEGIES},
+      **{name: {'accumulation': name} for name in STRATEGIES},
       'scan, no tracing': {'trace_every': 0},
       'scan, all traced': {'trace_every': 1}}
   trainers = {
@@ -120,7 +125,7 @@ def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
       f'{name}, stock convolution': stock(split, name)
       for name in ('loop', 'scan', 'optax.microbatch')}
   if importlib.util.find_spec('torch'):
-    others['PyTorch loop'] = timed(pytorch_loop.create(x, y)[0], len(y))
+    others['PyTorch loop'] = timed(pytorch_loop.create(x, y), len(y))
   a, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
   others['matmul ceiling'] = timed(
       lambda: square(a), 2 * 2048**3 / FLOP_PER_EXAMPLE)

@@ -90,13 +90,16 @@ def test_the_model_and_the_optimizer_are_donated(name):
 
 
 def test_multisteps_is_optaxs_own():
+  def snapshot(model, grads, held):
+    return jax.tree.map(jnp.copy, held)
+
   steps = Steps('multisteps', linear_loss, SGD, 3, Weight())
   for _ in range(2):
-    rows = steps(gradients([1, 2, 4]), lambda _, __, held: nnx.pure(held))
+    rows = steps(gradients([1, 2, 4]), snapshot)
   held = [seen for _, seen in rows]
   assert all(isinstance(x, optax.MultiStepsState) for x in held)
-  assert [x.acc_grads['w'] for x in held] == [0, 1, 3]
-  assert [x.mini_step for x in held] == [0, 1, 2]
+  assert [x.acc_grads['w'][...] for x in held] == [0, 1, 3]
+  assert [x.mini_step[...] for x in held] == [0, 1, 2]
   assert steps.optimizer.opt_state.gradient_step[...] == 2
   assert steps.optimizer.step[...] == 6
 

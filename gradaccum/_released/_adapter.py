@@ -47,7 +47,10 @@ def to_state(model: nnx.Module, optimizer: nnx.Optimizer) -> State:
   """Returns a view of the arrays, which lasts until the next update."""
   graphdef, *variables = nnx.split(model, nnx.Param, ...)
   params, model_state = map(_snapshot.arrays, variables)
-  return State(graphdef, params, model_state, nnx.pure(optimizer.opt_state),
+  opt_state = jax.tree.map(
+      lambda x: x[...], optimizer.opt_state,
+      is_leaf=lambda x: isinstance(x, nnx.Variable))
+  return State(graphdef, params, model_state, opt_state,
                optimizer.step[...].astype('int32'))
 
 

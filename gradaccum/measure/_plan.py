@@ -134,7 +134,7 @@ class _Steps:
     return {
         'params': weights,
         'model_state': memory.nbytes((self._model, self._arrays())) - weights,
-        'optimizer_state': memory.nbytes(self._opt_state(self._tx)),
+        'optimizer_state': memory.nbytes(self._optimizer(self._tx)),
         'accumulator': accumulates * _sizing.accumulator_bytes(self._weights),
         'batch': memory.nbytes(self._batch(method, k))}
 
@@ -146,19 +146,17 @@ class _Steps:
     accumulate = gradient.value_and_grad(
         self._loss_fn, k if method == 'scan' else 1, wrt=self._wrt)
 
-    def step(model: Any, opt_state: Tree, batch: Tree, arrays: dict) -> Tree:
+    def step(model: Any, optimizer: Any, batch: Tree, arrays: dict) -> Tree:
       args = [arrays.get(i, x) for i, x in enumerate(self._args)]
-      (loss, aux), grads = accumulate(model, batch, *args)
-      weights = _sizing.trained(model, self._wrt)
-      change, opt_state = tx.update(grads, opt_state, weights)
-      weights = optax.apply_updates(weights, change)
-      if not _sizing.is_nnx(model):
-        return weights, opt_state, loss, aux
-      nnx.update(model, weights)
-      return opt_state, loss, aux
+      scores, grads = accumulate(model, batch, *args)
+      if isinstance(optimizer, nnx.Optimizer):
+        optimizer.update(model, grads)
+        return scores
+      change, opt_state = tx.update(grads, optimizer, model)
+      return optax.apply_updates(model, change), opt_state, scores
 
     return nnx.jit(step, donate_argnums=(0, 1) if donate else ()), (
-        self._model, self._opt_state(tx), self._batch(method, k),
+        self._model, self._optimizer(tx), self._batch(method, k),
         self._arrays())
 
   def _arrays(self) -> dict[int, Tree]:
@@ -167,8 +165,12 @@ class _Steps:
         i: arg for i, arg in enumerate(self._args)
         if all(hasattr(x, 'dtype') for x in jax.tree.leaves(arg))}
 
-  def _opt_state(self, tx: Any) -> Tree:
-    shapes = jax.eval_shape(tx.init, self._weights)
+  def _optimizer(self, tx: Any) -> Tree:
+    """Returns an `nnx.Optimizer` or, for a plain pytree, Optax's state."""
+    if _sizing.is_nnx(self._model):
+      shapes = _sizing.abstract_optimizer(self._model, tx, self._wrt)
+    else:
+      shapes = jax.eval_shape(tx.init, self._weights)
     return _sizing.sharded_like(shapes, self._weights)
 
   def _batch(self, method: str, k: int) -> Tree:

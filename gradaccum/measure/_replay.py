@@ -105,7 +105,7 @@ class Replay:
 
     def run(groups: Sequence[np.ndarray]) -> Tree:
       sums = self.run([_check.take(superbatch, group) for group in groups])
-      return gradient.divide(sums.grads, sums.counted)
+      return gradient.divide(sums.grads, jnp.asarray(sums.counted))
 
     with _sizing.if_it_fits('the search for a cause', notes):
       # It holds several gradients on the host, in float64.

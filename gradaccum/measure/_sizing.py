@@ -118,6 +118,16 @@ def sharded_like(tree: Tree, *sources: Tree) -> Tree:
   return jax.tree.map_with_path(place, tree)
 
 
+def abstract_optimizer(
+    model: nnx.Module, tx: optax.GradientTransformation, wrt: Any = nnx.Param
+) -> nnx.Optimizer:
+  """Returns an optimizer that takes no memory, to be sized."""
+  graphdef, state = nnx.split(model)
+  return jax.eval_shape(
+      lambda state: nnx.Optimizer(nnx.merge(graphdef, state), tx, wrt=wrt),
+      state)
+
+
 def own_state(optimizer: nnx.Optimizer) -> Tree:
   """Returns the optimizer's state, less what MultiSteps adds to it."""
   state = optimizer.opt_state
@@ -216,8 +226,9 @@ def _calls(
       waiting = _bytes(alive - taken)
       from_host = [
           x for x in operation.invars
-          if x.aval.shape and not (isinstance(x, core.Var) and x in alive)]
-      yield sized[body] and sized[body] + waiting, _bytes(from_host)
+          if _ndim(x) and not (isinstance(x, core.Var) and x in alive)]
+      peak = sized[body]
+      yield peak and peak + waiting, _bytes(from_host)
     alive = {x for x in (*alive, *operation.outvars) if last_use.get(x, 0) > i}
 
 
@@ -231,6 +242,10 @@ def _peak_of_call(call: core.JaxprEqn, place: Callable) -> int | None:
 
 def _variables(atoms: Sequence[Any]) -> list[core.Var]:
   return [x for x in atoms if isinstance(x, core.Var)]
+
+
+def _ndim(atom: Any) -> int:
+  return atom.aval.ndim
 
 
 def _bytes(atoms: Any) -> int:

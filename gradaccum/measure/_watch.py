@@ -55,7 +55,7 @@ def watch(
   replay = _prepare(loss_fn, model, batches, args, wrt, memory_limit_mb)
   notes = [*_frozen(model), f'The loss received {_describe(batches[0])}.']
 
-  sizes = [dict.fromkeys(_replay.FIELDS)] * len(batches)
+  sizes: list[Any] = [dict.fromkeys(_replay.FIELDS)] * len(batches)
   with _sizing.if_it_fits('observing the memory', notes):
     split = replay.run(batches)
     sizes, weight = split.sizes, weight or _trace.by_gradient(split.grads)
@@ -104,10 +104,11 @@ def _prepare(
   names, structure = list(_trace.named(weights)), jax.tree.structure(weights)
   module = model if _sizing.is_nnx(model) else None
   chosen = nnx.filterlib.to_predicate(wrt)
-  graphdef, _, state, frozen, constants = nnx.split(
+  parts: Any = nnx.split(
       (module, args), lambda path, x: path[0] == 0 and chosen(path[1:], x),
       nnx.All(nnx.Variable, nnx.Not(nnx.Param)),
       lambda _, x: isinstance(x, nnx.Variable | jax.Array | np.ndarray), ...)
+  graphdef, _, state, frozen, constants = parts
   paths = dict(nnx.to_flat_state(state))
 
   def forward(frozen: Tree, weights: Tree, state: Tree, batch: Tree) -> Tree:

@@ -9,7 +9,6 @@ from typing import Any
 from flax import nnx
 import jax
 from ml_collections import ConfigDict
-import optax
 
 from gradaccum import parallel
 from gradaccum.errors import InputError
@@ -35,16 +34,6 @@ def size(
   return _sizing.footprint(
       update, model, optimizer, superbatch, k, observe,
       parallel.replicate_shapes)
-
-
-def abstract_optimizer(
-    model: nnx.Module, tx: optax.GradientTransformation
-) -> nnx.Optimizer:
-  """Returns an optimizer that takes no memory, to be sized."""
-  graphdef, state = nnx.split(model)
-  return jax.eval_shape(
-      lambda state: nnx.Optimizer(
-          nnx.merge(graphdef, state), tx, wrt=nnx.Param), state)
 
 
 def load_data(config: ConfigDict) -> tuple[data.Split, data.Split]:

@@ -179,7 +179,7 @@ class _Bench:
     batch = next(data.batches(split, rows))
 
     update, tx = self._strategies(tx, k)[name]
-    optimizer = _budget.abstract_optimizer(self._model, tx)
+    optimizer = _sizing.abstract_optimizer(self._model, tx)
     size = _budget.size(update, self._model, optimizer, batch, k)
     return _Trial(update, tx, batch, k, size, (size.peak or 0) <= self._room)
 

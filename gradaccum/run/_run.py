@@ -81,12 +81,12 @@ class Run:
 
     def size(k: int, traced: bool) -> memory.Footprint:
       update, tx = strategies(self.watched(self._tx), k)[config.accumulation]
-      optimizer = _budget.abstract_optimizer(model, tx)
+      optimizer = _sizing.abstract_optimizer(model, tx)
       return self._size(update, optimizer, k, traced)
 
     choose(config, 'accumulation', **strategies(tx, 1))
     if config.memory_limit_mb:
-      held = memory.nbytes((model, _budget.abstract_optimizer(model, tx)))
+      held = memory.nbytes((model, _sizing.abstract_optimizer(model, tx)))
       weights = nnx.state(model, nnx.Param)
       config.accum_steps = _budget.choose_k(config, size, weights, held)
     return config.accum_steps
@@ -272,7 +272,7 @@ class Run:
       if 'none' in options:
         with _sizing.if_it_fits('a baseline', []):  # It reads "unavailable".
           update, tx = options['none']
-          optimizer = _budget.abstract_optimizer(self._model, tx)
+          optimizer = _sizing.abstract_optimizer(self._model, tx)
           return self._size(update, optimizer, 1, rows=rows)
       return _budget.unknown(ours)
 

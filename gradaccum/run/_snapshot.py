@@ -25,7 +25,7 @@ def take(
     model: nnx.Module, optimizer: nnx.Optimizer | None, updates: int
 ) -> Snapshot:
   """Returns a view of the arrays, which lasts until the next update."""
-  _, weights, state = nnx.split(model, nnx.Param, ...)
+  weights, state = nnx.state(model, nnx.Param, ...)
   opt_state = optimizer and jax.tree.leaves(_sizing.own_state(optimizer))
   return Snapshot(arrays(weights), arrays(state), opt_state, jnp.int32(updates))
 

@@ -86,12 +86,13 @@ class Tracer:
     """
     held, counters = accumulator, {}
     if isinstance(held, optax.MultiStepsState):
-      sums = _trace.named(held.acc_grads)
+      # Or XLA may share this sum with MultiSteps' own, and round it otherwise.
+      sums = jax.lax.optimization_barrier(_trace.named(held.acc_grads))
       accumulator = optax.tree.add(sums, _trace.named(grads))
       counters = {'before': _counters(held)}
-    sums = parallel.sum_over_devices((grads, accumulator))
+    grads, accumulator = parallel.sum_over_devices((grads, accumulator))
     weights = nnx.state(model, nnx.Param)
-    return _trace.observe(weights, *sums, self.weight) | counters
+    return _trace.observe(weights, grads, accumulator, self.weight) | counters
 
   def blanks(self) -> dict[str, Any]:
     """Returns the arrays whose gradients the optimizer is to record."""
@@ -127,7 +128,7 @@ class Tracer:
       size: memory.Footprint, limit_mb: float, explain: bool,
   ) -> Callable[[list[_trace.Row], Tree], _report.Report]:
     """Call it before an update, and its result with its rows and gradient."""
-    graphdef, weights, state = nnx.split(self._model, nnx.Param, ...)
+    graphdef, weights, state, *_ = nnx.split(self._model, nnx.Param, ...)
     replay = _replay.Replay(
         Partial(_forward, Partial(loss_fn), graphdef), weights, state,
         size.resident - size.accumulator, limit_mb)

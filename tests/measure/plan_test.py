@@ -46,7 +46,7 @@ def readers_peak(method, k, donate, wrt=nnx.Param):
     else:
       loss, grads = nnx.value_and_grad(
           lambda model: loss_fn(model, tokens)[0] / tokens.size,
-          nnx.DiffState(0, wrt))(model)
+          argnums=nnx.DiffState(0, wrt))(model)
     optimizer.update(model, grads)
     return loss
 

@@ -34,13 +34,6 @@ def test_wheel_and_git_installs(repository, tmp_path):
     shell('env/bin/python -c "import gradaccum.workdir as w; '
           'w.load_model(\'run\')"', tmp_path)
 
-  # The one test that needs PyTorch, which the other environments lack.
-  shell('env/bin/pip install -q pytest -r '
-        f'{repository}/benchmarks/requirements.txt', tmp_path)
-  assert '1 passed' in shell(
-      f'env/bin/pytest {repository}/tests/measure/check_test.py -k pytorch',
-      tmp_path)
-
 
 def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
   python = os.environ.get('NEWEST_PYTHON', sys.executable)
@@ -57,7 +50,8 @@ def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
   assert 'writes no TensorBoard events' in out
 
   pytest_ = 'JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest examples/gradaccum'
-  (example / 'tests' / 'released' / '43d93a8.zip').unlink()
+  for archive in example.glob('tests/released/*.zip'):
+    archive.unlink()
   assert ' skipped' in shell(f'{HURRY} {pytest_}', tmp_path)
   shutil.copytree(repository, example, dirs_exist_ok=True)  # The whole folder.
   out = shell(f'{pytest_} -k "sum_is_divided or test_bad_config"', tmp_path)

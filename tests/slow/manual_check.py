@@ -54,12 +54,18 @@ def test_the_fork(repository):
   make_data, load = helpers.code_blocks('docs/forking.md', 'python')
   helpers.python('-c', make_data, cwd=repository)
   [commands] = helpers.code_blocks('docs/forking.md', 'sh')
-  out = shell(commands.replace('python', sys.executable), repository)
+  out = shell(
+      'export XLA_FLAGS=--xla_backend_optimization_level=0\n'
+      + commands.replace('python', sys.executable), repository)
+  out = ' '.join(out.split())
   assert 'Resuming after update 10' in out and 'stock dropout' in out
+  assert re.search('=unrolled.*update 1: .* unrolled, 4 x 32', out)
 
   workdir = repository / 'runs' / 'fork'
   last = helpers.lines(workdir / 'metrics.jsonl')[-1]
   assert last['test_top2'] >= last['test_accuracy'] > 0.2
+  rows = json.loads((workdir / 'compare.json').read_text())
+  assert 'unrolled' in {row['accumulation'] for row in rows if row['peak']}
   assert last['train_top2'] > last['train_accuracy']
   assert json.loads((workdir / 'config.json').read_text())['label_smoothing']
   assert len(list(workdir.glob('*.png'))) == 4

@@ -10,10 +10,11 @@ import jax
 import optax
 import pytest
 
-from gradaccum import accumulation
-from gradaccum.measure import memory
+import gradaccum
+from gradaccum.measure import _sizing
 from gradaccum.mnist import data
 from gradaccum.mnist import models
+from gradaccum.run import _budget
 import helpers
 import train
 
@@ -27,28 +28,54 @@ def measure(name):
   """Runs in the subprocess: three updates of a 109-million-weight MLP."""
   tx, batch = optax.adam(1e-3), data.blank_batch(128)
   model = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0), width=10_000))
-  size = memory.estimate(model, train.loss_fn, tx, batch, 4, name)
+  update, tx = train.strategies(tx, 4)[name]
+  size = _budget.size(
+      update, model, _sizing.abstract_optimizer(model, tx), batch, 4)
   before = resident('VmRSS')
   # Constant weights: drawing random ones takes more memory than an update.
-  state = jax.jit(lambda: accumulation.init(
-      optax.tree.full_like(model, 1e-4), tx))()
-  update = accumulation.STRATEGIES[name](train.loss_fn, tx, 4)
+  model = jax.jit(lambda: optax.tree.full_like(model, 1e-4))()
+  optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   for _ in range(3):
-    state, _, _ = update(state, batch)
-  jax.block_until_ready(state)
+    update(model, optimizer, batch, 4, _budget.unobserved)
+  jax.block_until_ready(model)
   print(json.dumps([size.peak, resident('VmHWM') - before]))
 
 
-@pytest.mark.skipif(sys.platform != 'linux', reason='reads /proc')
+def watch():
+  """Runs in the subprocess: 256 MiB of weights, under a limit of 900."""
+  weights = [jax.numpy.full((2048, 2048), 1e-4 * i) for i in range(1, 17)]
+
+  def loss_fn(weights, x):
+    for w in weights:
+      x = jax.numpy.tanh(x @ w)
+    return x.sum(), len(x), ()
+
+  x, watch = jax.block_until_ready(weights)[0][:64], gradaccum.watch
+  before = resident('VmRSS')
+  report = watch(loss_fn, weights, x, 4, memory_limit_mb=900)
+  print(json.dumps([str(report), resident('VmHWM') - before]))
+
+
+def in_a_fresh_process(name):
+  if sys.platform != 'linux':
+    pytest.skip('reads /proc')
+  return json.loads(helpers.python(
+      __file__, name, JAX_PLATFORMS='cpu',
+      PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}').stdout)
+
+
 @pytest.mark.parametrize('name', helpers.ALL)
 def test_prediction_is_within_a_fifth_of_reality(name):
-  result = helpers.python(
-      __file__, name, JAX_PLATFORMS='cpu',
-      PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}')
-  predicted, measured = json.loads(result.stdout)
+  predicted, measured = in_a_fresh_process(name)
   print(f'{name}: {predicted / 2**20:.0f} MiB, really {measured / 2**20:.0f}')
   assert predicted == pytest.approx(measured, rel=0.2)
 
 
+def test_watch_stays_within_its_limit():
+  text, growth = in_a_fresh_process('watch')
+  print(f'{text}\nIt grew by {growth / 2**20:.0f} MiB.')
+  assert growth < 900 * 2**20 and 'Skipped the whole batch' in text
+
+
 if __name__ == '__main__':
-  measure(sys.argv[1])
+  watch() if sys.argv[1] == 'watch' else measure(sys.argv[1])
