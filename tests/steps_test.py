@@ -117,3 +117,23 @@ def test_each_strategy_runs_train_pys_micro_step(name):
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   update(model, optimizer, gradients([1, 3]), 2, lambda *_: None)
   assert model.w[...] == -4
+
+
+@pytest.mark.skipif(
+    not hasattr(nnx, 'set_graph_updates'), reason='needs a newer Flax')
+@pytest.mark.parametrize('name', ['scan', 'multisteps'])
+def test_tree_mode_gives_the_same_model(name):
+  def trained():
+    rngs = nnx.Rngs(0)
+    model = nnx.Sequential(
+        nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs),
+        nnx.Dropout(0.5, rngs=rngs))
+    # A new loss gets a new train.py, which reads the mode as it is imported.
+    steps = Steps(name, lambda m, x: (m(x).max(), len(x), ()), SGD, 2, model)
+    for _ in range(2):
+      steps(np.eye(8, 2, dtype='f') + np.arange(8, dtype='f')[:, None])
+    return steps.state
+
+  with nnx.set_graph_updates(False), nnx.set_graph_mode(False):
+    as_trees = trained()
+  assert gap(as_trees, trained()) < 1e-6

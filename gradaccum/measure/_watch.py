@@ -113,7 +113,7 @@ def _prepare(
 
   def forward(frozen: Tree, weights: Tree, state: Tree, batch: Tree) -> Tree:
     weights = jax.tree.unflatten(structure, [weights[name] for name in names])
-    variables = nnx.State({} if module is None else {0: weights})
+    variables = nnx.State({} if module is None else {0: weights.raw_mapping})
     pair = nnx.merge(graphdef, variables, state, frozen, constants, copy=True)
     result = loss_fn(weights if module is None else pair[0], batch, *pair[1])
     return result, nnx.state(pair, lambda path, _: path in paths)

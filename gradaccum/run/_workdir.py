@@ -142,7 +142,9 @@ def lock(path: pathlib.Path) -> Iterator[None]:
   held: Any = contextlib.nullcontext()
   try:
     path.mkdir(parents=True, exist_ok=True)
-    held = filelock.FileLock(path / '.gradaccum.lock', timeout=0).acquire()
+    # A soft lock is a mere file, which a killed run would leave behind.
+    held = filelock.FileLock(
+        path / '.gradaccum.lock', timeout=0, fallback_to_soft=False).acquire()
   except filelock.Timeout as error:
     raise InputError(
         f'Another run is using the workdir {path}. Wait for it, or choose '
