@@ -7,15 +7,19 @@ from gradaccum import _moved
 from gradaccum import _old_jax
 
 if TYPE_CHECKING:
+  from gradaccum._conv import quick_conv
   from gradaccum.gradient import value_and_grad
   from gradaccum.measure._check import check
+  from gradaccum.measure._check import check_training
   from gradaccum.measure._plan import plan
   from gradaccum.measure._watch import watch
 
-__all__ = ['check', 'plan', 'value_and_grad', 'watch']
+__all__ = [
+    'check', 'check_training', 'plan', 'quick_conv', 'value_and_grad', 'watch']
 _HOMES = {
-    'value_and_grad': 'gradient', 'watch': 'measure._watch',
-    'plan': 'measure._plan', 'check': 'measure._check'}
+    'value_and_grad': 'gradient', 'quick_conv': '_conv',
+    'watch': 'measure._watch', 'plan': 'measure._plan',
+    'check': 'measure._check', 'check_training': 'measure._check'}
 
 _moved.install()
 _old_jax.guard()

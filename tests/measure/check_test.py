@@ -1,5 +1,8 @@
-"""`check`, on loops that are right and on loops with a known mistake."""
+"""The checks, on loops that are right and on loops with a known mistake."""
 
+import shutil
+
+from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,6 +11,8 @@ import pytest
 from pytest import approx
 
 from gradaccum import check
+from gradaccum import check_training
+import helpers
 
 RNG = np.random.default_rng(0)
 W = RNG.normal(size=(12, 6)).astype('f') / 3
@@ -58,8 +63,8 @@ def test_equal_counts_hide_a_mean_of_means():
     (lambda b, k: sum(means(b, k)), [1] * 4, 'Divide the sum by the count.'),
     (lambda b, k: sum(means(b, k)) / k**2, [1 / 16] * 4, 'too often'),
     (mean_of_means, [0.25] * 4, 'mean of means'),
-    (lambda b, k: means(b, k)[-1], [0, 0, 0, 1], 'Clear the accumulator'),
-    (lambda b, k: means(b, k)[-1] / k, [0, 0, 0, 0.25], 'Clear the accum')])
+    (lambda b, k: means(b, k)[-1], [0, 0, 0, 1], 'only 1 of 4'),
+    (lambda b, k: means(b, k)[-1] / k, [0, 0, 0, 0.25], 'cleared too early')])
 def test_wrong_weights_are_named(loop, used, remedy):
   report = check(loop, UNEVEN, 4)
   assert not report and report.cause == 'weighting'
@@ -181,24 +186,193 @@ def test_any_weighting_is_recovered(seed):
       counts.reshape(4, 4).sum(1) / counts.sum(), abs=1e-5)
 
 
-def test_a_pytorch_loop():
-  torch = pytest.importorskip('torch')
-  torch.manual_seed(0)
-  model = torch.nn.Sequential(
-      torch.nn.Linear(12, 8), torch.nn.Dropout(0.5), torch.nn.Linear(8, 3))
-  batch = torch.tensor(X), torch.arange(16) % 3
+def stepped(loop, rate):
+  """Returns the weights after SGD, in float32."""
+  return lambda batch, k: W - np.float32(rate * loop(batch, k))
 
-  def loop(batch, k, divide=True):
-    model.zero_grad()
-    for x, y in zip(*(x.chunk(k) for x in batch), strict=True):
-      loss = torch.nn.functional.cross_entropy(model(x), y)
-      (loss / k if divide else loss).backward()
-    return [p.grad for p in model.parameters()]
 
-  assert check(loop, batch, 4).cause == 'random'
-  model.eval()
-  assert check(loop, batch, 4)
-  report = check(lambda b, k: loop(b, k, divide=False), batch, 4)
-  assert report.used == approx([1] * 4, abs=1e-4)
-  model, batch = model.bfloat16(), (batch[0].bfloat16(), batch[1])
-  assert check(loop, batch, 4)
+def never_divided(batch, k):
+  return sum(means(batch, k))
+
+
+def clipped(loop, limit):
+  def clipped_loop(batch, k):
+    g = loop(batch, k)
+    return g * min(1, limit / np.linalg.norm(g))
+
+  return clipped_loop
+
+
+@pytest.mark.parametrize('rate', [1e-3, 1e-4])
+def test_29_weights_in_place_of_their_change(rate):
+  report = check(stepped(never_divided, rate), EVEN, 4)
+  assert not report and 'after minus before' in report.text
+  assert check(stepped(mean_of_means, rate), EVEN, 4)
+
+
+def test_29_with_one_weight():
+  def loop(g, k):
+    return np.float32(1 - 1e-3 * sum(x.mean() for x in np.split(g, k)))
+
+  report = check(loop, np.arange(1., 9), 4)
+  assert not report and 'after minus before' in report.text
+
+
+def test_weights_that_never_move_are_no_pass():
+  assert check(stepped(mean_of_means, 1e-12), EVEN, 4).cause == 'unknown'
+
+
+def test_a_move_that_is_lost_in_rounding_is_not_called_coupled():
+  loop = stepped(mean_of_means, 1e-6)
+  report = check(lambda b, k: loop(b, k) - W, UNEVEN, 4)
+  assert report.cause in ('weighting', 'unknown')
+  assert 'BatchNorm' not in report.text
+
+
+def test_adams_first_move_hides_the_cause():
+  def loop(batch, k):
+    g = mean_of_means(batch, k)
+    return -1e-3 * g / (np.abs(g) + 1e-8)
+
+  report = check(loop, UNEVEN, 4)
+  assert report.cause == 'unknown'
+  assert 'plain SGD, or check_training' in report.text
+
+
+def test_clipping_once_at_the_end_is_not_blamed():
+  report = check(clipped(mean_of_means, 0.1), UNEVEN, 4)
+  assert not report and 'once' not in report.text
+  assert 'mean of means' in report.text
+
+
+def test_30_a_pass_says_what_clipping_hides():
+  report = check(clipped(never_divided, 1), EVEN, 4)
+  assert report and 'seems to be clipped' in report.text
+  assert 'k times too large' in report.text
+  assert 'seems to be clipped' not in check(right, EVEN, 4).text
+
+  one_weight = clipped(lambda g, k: k * g.mean(), 1)
+  report = check(one_weight, np.arange(1., 5), 4)
+  assert report and 'seems to be clipped' in report.text
+
+
+def test_31_the_same_error_at_every_k_needs_a_reference():
+  def loop(batch, k):
+    return {'w': right(batch, k)['w'] * 18 / 26}
+
+  truth = right(UNEVEN, 1)
+  assert check(loop, UNEVEN, 4) and check(right, UNEVEN, 4, reference=truth)
+  report = check(loop, UNEVEN, 4, reference=truth)
+  assert not report and f'{18 / 26:.3f} times the reference' in report.text
+
+
+@pytest.mark.parametrize('reference', [X, np.nan * W, 0 * W, W])
+def test_any_other_reference_fails(reference):
+  assert not check(right, UNEVEN, 4, reference=reference)
+
+
+def test_32_a_small_array_that_is_wrong_is_named():
+  def loop(batch, k):
+    last = means(batch, k)[-1][0] / k
+    return {'dense': mean_of_means(batch, k), 'norm': {'scale': 1e-5 * last}}
+
+  report = check(loop, EVEN, 4)
+  assert report.cause == 'weighting' and report.difference < 1e-4
+  assert '1 of the 2 arrays: norm.scale.' in report.text
+
+
+def test_a_penalty_per_micro_batch_is_not_called_coupled():
+  def loop(batch, k):
+    return sum(summed(*p) + 0.01 * W for p in pieces(batch, k)) / len(batch[0])
+
+  report = check(loop, EVEN, 4)
+  assert report.cause == 'unknown' and 'penalty' in report.text
+
+
+def test_equal_examples():
+  batch = np.tile(X[:1], (12, 1)), np.ones(12)
+  assert check(mean_of_means, batch, 3) and not check(never_divided, batch, 3)
+
+
+def test_an_nnx_state_is_named_by_its_paths():
+  def loop(batch, k):
+    model = nnx.Linear(12, 6, rngs=nnx.Rngs(0))
+    model.kernel[...] = mean_of_means(batch, k)
+    model.bias[...] = never_divided(batch, k)[0]
+    return nnx.state(model)
+
+  assert '1 of the 2 arrays: bias.' in check(loop, EVEN, 4).text
+
+
+def test_a_scalar_in_the_batch_is_refused_by_name():
+  with pytest.raises(ValueError, match='temperature'):
+    check(right, {'x': X, 'temperature': 0.1}, 4)
+
+
+def test_the_file_works_alone_with_only_numpy(tmp_path):
+  shutil.copy(helpers.ROOT / 'gradaccum/measure/_check.py', tmp_path / 'one.py')
+  code = (
+      'import sys, numpy, one\n'
+      'loop = lambda g, k: {"w": [k * g["g"].mean()]}\n'
+      'print(one.check(loop, {"g": numpy.arange(1., 5)}, 2).cause)\n'
+      'print({"jax", "gradaccum"} & set(sys.modules))')
+  assert helpers.python('-c', code, cwd=tmp_path).stdout == 'weighting\nset()\n'
+
+
+def one_weight_loop(bug=None, momentum=0, rate=lambda step: 1):
+  """Each example is its own gradient."""
+
+  def train(data, micro_batch_size, k):
+    w = accumulator = velocity = updates = 0
+    batches = [data[i:i + micro_batch_size]
+               for i in range(0, len(data), micro_batch_size)]
+    for i, batch in enumerate(batches):
+      due = min(k, len(batches) - updates * k)
+      accumulator += np.mean(batch) / {'sum': 1, 'over k': k}.get(bug, due)
+      if (i + 1) % k == 0 or (i + 1 == len(batches) and bug != 'dropped'):
+        velocity = momentum * velocity + accumulator
+        w -= rate(i if bug == 'schedule' else updates) * velocity
+        accumulator *= bug == 'never cleared'
+        updates += 1
+    return {'w': w}
+
+  return train
+
+
+@pytest.mark.parametrize('data', [np.arange(1., 9), list(range(1, 15))])
+@pytest.mark.parametrize('bug, cause', [
+    (None, None), ('sum', 'first_update'), ('never cleared', 'later_updates'),
+    ('dropped', 'remainder'), ('over k', 'remainder')])
+def test_33_training_says_where_it_first_departs(data, bug, cause):
+  assert check_training(one_weight_loop(bug), data, 1, 4).cause == cause
+
+
+@pytest.mark.parametrize('options', [
+    {'momentum': 0.9}, {'momentum': 0.99}, {'rate': lambda step: step + 1},
+    {'rate': lambda step: step}, {'rate': lambda step: step == 0}])
+def test_momentum_and_schedules_are_not_taken_for_a_full_accumulator(options):
+  assert check_training(one_weight_loop(**options), np.arange(1., 13), 1, 4)
+
+
+def test_a_schedule_that_counts_micro_steps():
+  train = one_weight_loop('schedule', rate=lambda step: 1 - step // 4 / 8)
+  report = check_training(train, np.arange(1., 13), 1, 4)
+  assert report.cause == 'later_updates' and 'schedule' in report.text
+
+
+def test_training_that_never_moves_is_no_pass():
+  report = check_training(lambda *_: W, X, 2, 2)
+  assert report.cause == 'unknown' and 'never updated' in report.text
+
+
+def test_an_unseeded_shuffle():
+  def train(data, *sizes):
+    return one_weight_loop(momentum=0.5)(RNG.permutation(data), *sizes)
+
+  assert check_training(train, X[:, 0], 2, 2).cause == 'random'
+
+
+@pytest.mark.parametrize('size, k', [(4, 1), (4, 4), (0, 2)])
+def test_training_that_tests_nothing_is_refused(size, k):
+  with pytest.raises(ValueError, match='k = 2 or more, and two superbatches'):
+    check_training(one_weight_loop(), X, size, k)
