@@ -210,8 +210,8 @@ class _Baseline:
     self.counts = np.array(list(self.sizes.values()))
     self.whole = self.read(arrays, 'At k = 1 the result')
 
-  def read(self, result: Any, subject: str = '') -> np.ndarray:
-    """Lines a result up with `whole`. One that has a subject must be finite."""
+  def read(self, result: Any, subject: str = '', fill: Any = 0) -> np.ndarray:
+    """Lines a result up with `whole`. It fills NaNs, or blames `subject`."""
     arrays = _arrays(result)
     if arrays.keys() <= self.sizes.keys():  # PyTorch leaves out unused arrays.
       arrays = {name: arrays.get(name, np.zeros(size))
@@ -225,7 +225,7 @@ class _Baseline:
       raise _NoComparison(
           f'{subject} has NaNs or infinities. One possible cause is a '
           'micro-batch of padding alone, whose mean is 0 / 0.')
-    return np.nan_to_num(x, posinf=0, neginf=0)
+    return np.where(np.isfinite(x), x, fill)
 
   def per_array(self, x: np.ndarray) -> np.ndarray:
     return np.add.reduceat(np.abs(x), np.cumsum(self.counts) - self.counts)
@@ -328,7 +328,8 @@ def _follow(
            for cause, length in lengths.items()}
   read = bases['first_update'].read
   a, b = np.split(np.arange(2 * size), 2)
-  after_a, after_b = bases['first_update'].whole, read(run(b, size))
+  after_a = bases['first_update'].whole
+  after_b = read(run(b, size), "The second superbatch's result")
   others = [after_b, *(base.whole for base in bases.values())]
   if all(np.array_equal(x, after_a) for x in others):
     return Verdict('unknown', _MOTIONLESS)
@@ -398,8 +399,9 @@ class _Update:
       raise _NoComparison(_ZEROS)
     self.split = base.read(run(groups), f'At k = {self.k} the result')
 
+    # Padding alone may give NaNs, which must not count as a change.
     self.others = others = [
-        self.call(np.resize(x, len(self.everything)))
+        base.read(run([np.resize(x, len(self.everything))]), fill=whole)
         for x in (groups[0], groups[-1], groups[0][:1])]
     self.like_weights = all(
         _distance(x, whole) < 0.1 for x in [self.split, *others[:2]])
@@ -411,8 +413,9 @@ class _Update:
                    most=base.per_array(whole))
 
     # Without a limit on the norm, fewer examples would give a larger gradient.
-    self.clipped = not alike and (pinned or not self.like_weights) and (
-        abs(max(map(np.linalg.norm, others)) / np.linalg.norm(whole) - 1) < 4e-3)
+    growth = max(map(np.linalg.norm, others)) / np.linalg.norm(whole)
+    self.clipped = abs(growth - 1) < 4e-3 and not alike and (
+        pinned or not self.like_weights)
 
   def call(self, *groups: np.ndarray) -> np.ndarray:
     return self.base.read(self.run(groups))
@@ -469,20 +472,22 @@ class _Update:
 
     only = base.name(differing)
     tolerance = min(rounding + grid, gap / 4, reach / 10)
-    if misfit <= tolerance and (fit.has_enough_numbers or not self.like_weights):
+    may_be_chance = self.like_weights and not fit.has_enough_numbers
+    if misfit <= tolerance and not may_be_chance:
       return _weighting(fit.right, fit.used, only)
 
     # Adam's first move, and a limit on each value, give many numbers one size.
     sizes = np.abs(self.whole[self.whole != 0])
     at_limit = np.count_nonzero(sizes > 0.995 * sizes.max())
+    few = not fit.has_enough_numbers
     if self.like_weights:
       cause, guess = 'unknown', _WEIGHTS
-    elif at_limit > 2 + len(sizes) / 20:
+    elif at_limit > 2 + len(sizes) / 20 or (few and self.clipped):
       cause, guess = 'unknown', _SATURATED
     elif grid > max(fit.right_misfit, reach / 100):
       cause, guess = 'unknown', _TOO_COARSE
     elif self.is_coupled(fit, tolerance):
-      cause, guess = 'coupled', _COUPLED
+      cause, guess = 'coupled', _COUPLED + (_FEW if few else '')
     else:
       cause, guess = 'unknown', _NO_WEIGHTING
     return Verdict(cause, (
@@ -646,8 +651,8 @@ _TOO_COARSE = (
     'But the numbers are so coarse that a mistake would be lost in rounding. '
     'Use float32, and a larger learning rate.')
 _SATURATED = (
-    "Many of its numbers have one size, as after Adam's first step or a limit "
-    'on each value. That hides the cause. Use plain SGD, or check_training.')
+    "Its numbers keep to one size, as after Adam's first step or a limit on "
+    'each value. That hides the cause. Use plain SGD, or check_training.')
 _NO_WEIGHTING = (
     'No weighting of the micro-batches explains it. The result may not be a '
     'gradient: use plain SGD and return after minus before, or use '
@@ -659,6 +664,7 @@ _COUPLED = (
     'BatchNorm (use GroupNorm or LayerNorm); a loss that compares examples, '
     'such as a contrastive one; or dropout, whose masks depend on the split '
     'and do no harm (check again after model.eval()).')
+_FEW = ' With so few numbers, clipping or Adam would look the same.'
 _CLIPPED_EARLY = (
     "Those add up to more than 1, as if each micro-batch's gradient were "
     'clipped or normalised. If so, do that once, to the finished gradient.')

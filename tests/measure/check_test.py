@@ -210,6 +210,14 @@ def test_29_weights_in_place_of_their_change(rate):
   assert check(stepped(mean_of_means, rate), EVEN, 4)
 
 
+def test_29_when_the_last_micro_batch_is_padding():
+  def loop(batch, k):
+    real = [summed(*p) / p[1].sum() for p in pieces(batch, k) if p[1].any()]
+    return sum(real) if real else np.nan * W
+
+  assert not check(stepped(loop, 1e-5), (X, np.arange(16) < 12), 4)
+
+
 def test_29_with_one_weight():
   def loop(g, k):
     return np.float32(1 - 1e-3 * sum(x.mean() for x in np.split(g, k)))
@@ -243,6 +251,13 @@ def test_clipping_once_at_the_end_is_not_blamed():
   report = check(clipped(mean_of_means, 0.1), UNEVEN, 4)
   assert not report and 'once' not in report.text
   assert 'mean of means' in report.text
+
+
+def test_one_weight_that_is_clipped_early_is_not_called_coupled():
+  def loop(g, k):
+    return np.mean([np.clip(x.mean(), -1, 1) for x in np.split(g, k)])
+
+  assert check(loop, np.array([12, -8]), 2).cause == 'unknown'
 
 
 def test_30_a_pass_says_what_clipping_hides():
