@@ -3,52 +3,72 @@
 A *superbatch* is cut into k *micro-batches*. A *micro-step* takes the gradient
 of one, and adds it to a running sum, the *accumulator*. One rule makes the
 result the whole batch's: sum the loss, sum the count, divide once.
-The method is in `micro_step`, `divide`, `_scan` and `_add`; the rest unpacks.
+
+Each call traces a micro-step anew, so it sees what `loss_fn` reads today and
+which arrays it writes. It compiles only if that gives a new program.
 """
 
 from collections.abc import Callable, Iterator
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
+import warnings
 
 from flax import nnx
 import jax
+from jax import lax
+from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
 import optax
 
 
 def value_and_grad(
-    loss_fn: Callable, k: int | None = None, *, wrt: Any = nnx.Param
+    loss_fn: Callable, k: int | None = None, *, wrt: Any = nnx.Param,
+    axis_name: Any = None, in_place: bool = False
 ) -> Callable:
   """Returns `f(model, superbatch, *args)`, which gives `(loss, aux), grads`.
 
-  `loss_fn(model, batch, *args)` returns the *summed* loss, the count of what it
-  sums (examples or tokens; padding counts 0), and any `aux`. The model is a
-  pytree of arrays, or an NNX module whose `wrt` variables are trained. Without
-  k, the superbatch is a list or iterator of micro-batches of any shapes.
   `loss` and `grads` are the whole batch's means. `aux` comes back stacked.
-  `loss_fn` is compiled, so pass it whatever changes in `args`, not by closure.
+
+  Args:
+    loss_fn: `loss_fn(model, batch, *args)` returns the *summed* loss, the count
+      of what it sums (examples or tokens; padding counts 0), and any `aux`.
+    k: how many micro-batches to cut the superbatch into. Without it, the
+      superbatch is a list or iterator of micro-batches of any shapes.
+    wrt: which variables of an NNX module to train. In a plain pytree, all the
+      arrays are trained.
+    axis_name: inside `shard_map` or `pmap`, the axis or axes that share out the
+      batch. The devices' sums are added up once, after the loop.
+    in_place: whether the backward pass adds straight into the accumulator. That
+      saves a copy of the weights where layers are stacked under a scan.
   """
+  axes = frozenset(() if axis_name is None else jax.tree.leaves(axis_name))
+
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
-    graphdef, weights, state, frozen = _take_apart(model, args, wrt)
-    fixed = graphdef, weights, frozen  # The same in every micro-step.
-    loss = count = jnp.zeros((), float)
-    total = optax.tree.zeros_like(_widen((weights, loss, count)))
-    carry = jax.tree.map(jnp.copy, state), total  # The loop overwrites these.
+    flat = _Flat(model, args, wrt)
+    trace = functools.partial(_trace, loss_fn, flat, axes, in_place)
+
+    # Unless each device has weights of its own, JAX sums over the devices in
+    # every backward pass.
+    weights = [_vary(w, axes) for w in flat.arrays[:flat.trained]]
+    arrays = weights + flat.arrays[flat.trained:]
+
     if k is None:
-      rows = []
-      for batch in stream(superbatch):
-        carry, row = _add(loss_fn, fixed, carry, batch)
-        rows.append(row)
-      aux = jax.tree.map(lambda *xs: jnp.stack(xs), *rows)
+      written, total, aux = _loop(trace, arrays, _zeros(weights), superbatch)
     else:
-      carry, aux = _scan(loss_fn, fixed, carry, split(superbatch, k))
-    state, (grads, loss, count) = carry
-    grads = optax.tree.cast_like(divide(grads, count), weights)
-    nnx.update((model, args), state)
-    if not _is_nnx(model):  # Give back the kind of pytree that came in.
-      grads = nnx.merge(graphdef, grads, state, frozen)
-    return (divide(loss, count), aux), grads[0]  # 0 in (model, args).
+      written, total, aux = _scan(trace, arrays, _zeros(weights), superbatch, k)
+
+    if axes:
+      total = lax.psum(total, axis_name)
+      written = {i: _reunite(flat.arrays[i], x) for i, x in written.items()}
+    flat.write_back(written)
+
+    loss, (grads, *count_grads) = divide((total.loss, total.grads), total.count)
+    if count_grads:  # The quotient rule.
+      grads = optax.tree.add_scale(grads, -loss, *count_grads)
+    return (loss, aux), flat.like_model(optax.tree.cast_like(grads, weights))
+
   return accumulate
 
 
@@ -56,14 +76,11 @@ def micro_step(forward: Callable, weights: Any, state: Any, batch: Any) -> Any:
   """Runs forward and backward. Returns state, (grads, loss, count) and aux."""
   def summed_loss(weights: Any) -> Any:
     result, new_state = forward(weights, state, batch)
-    if not isinstance(result, tuple) or len(result) != 3 or jnp.ndim(result[1]):
-      raise TypeError('loss_fn must return the summed loss, the count (one '
-                      'number) and aux: `return losses.sum(), len(losses), {}`')
+    _check_result(result)
     return result[0], (*result, new_state)
+
   grads, (loss, count, aux, new) = jax.grad(summed_loss, has_aux=True)(weights)
-  sums = _widen((grads, loss, count))
-  # Padding alone may give NaNs, so select: multiplying by 0 would keep them.
-  sums = optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
+  sums = _unless_padding(count, _widen((grads, loss, count)))
   return optax.tree.where(count != 0, new, state), sums, aux
 
 
@@ -71,27 +88,6 @@ def divide(sums: Any, count: jax.Array) -> Any:
   """Turns sums into means. `x / count` could cost a copy of the weights."""
   scale = jnp.where(count == 0, 0, 1 / jnp.asarray(count, float))
   return jax.tree.map(lambda x: x * scale.astype(x.dtype), sums)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnames='carry')
-def _scan(loss_fn: Callable, fixed: Any, carry: Any, batches: Any) -> Any:
-  # The gradient is taken inside the loop, so activations last only one turn.
-  return jax.lax.scan(functools.partial(_add, loss_fn, fixed), carry, batches)
-
-
-@functools.partial(jax.jit, static_argnums=0, donate_argnames='carry')
-def _add(loss_fn: Callable, fixed: Any, carry: Any, batch: Any) -> Any:
-  graphdef, weights, frozen = fixed
-  state, total = carry
-  forward = functools.partial(_forward, loss_fn, graphdef, frozen)
-  state, sums, aux = micro_step(forward, weights, state, batch)
-  return (state, optax.tree.add(total, sums)), aux
-
-
-def _widen(tree: Any) -> Any:
-  """Sums need float32 at least: in bfloat16, 256 + 1 is 256."""
-  return jax.tree.map(
-      lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree)
 
 
 def split(superbatch: Any, k: int) -> Any:
@@ -102,13 +98,17 @@ def split(superbatch: Any, k: int) -> Any:
   if len(sizes) != 1 or not 0 < k <= min(sizes) or min(sizes) % k:
     raise ValueError(
         f'Cannot split {shapes} into k = {k}. Each needs a row per example, '
-        'padded to a multiple of k. Pass anything else as an extra argument.')
+        'padded to a multiple of k. So do random keys: use '
+        '`jax.random.split(key, examples)`. Pass what is the same for every '
+        'micro-batch as an extra argument.')
+
   def reshape(x: Any) -> Any:
     shape, layout = (k, len(x) // k, *x.shape[1:]), jax.typeof(x).sharding
     if any(layout.spec):  # On an Explicit mesh, shard each micro-batch.
       layout = layout.update(spec=jax.P(None, *layout.spec))
       return jnp.reshape(x, shape, out_sharding=layout)
     return x.reshape(shape)
+
   return jax.tree.map(reshape, superbatch)
 
 
@@ -122,29 +122,451 @@ def stream(superbatch: Any) -> Iterator[Any]:
                      'at least one micro-batch. To split one batch, give k.')
 
 
-def _take_apart(model: Any, args: tuple, wrt: Any) -> Any:
-  """Splits (model, args) into structure, weights, state and what is frozen."""
-  if not _is_nnx(model):  # Every array in a plain pytree is a weight.
-    model = jax.tree.map(jnp.asarray, model)
-    wrt = nnx.Everything() if wrt is nnx.Param else nnx.Nothing()
-  chosen = nnx.filterlib.to_predicate(wrt)
-  parts = nnx.split(
-      (model, args), lambda path, x: path[0] == 0 and chosen(path[1:], x),
-      nnx.All(nnx.Variable, nnx.Not(nnx.Param)), ...)  # Such as BatchNorm's.
-  if not jax.tree.leaves(parts[1]):
-    raise ValueError('Nothing to train: `wrt` matches no NNX variable. Name '
-                     'their type; for a plain pytree, leave wrt out.')
-  return parts
+# The model, as a list of arrays.
 
 
-def _forward(loss_fn: Callable, graphdef: Any, frozen: Any, weights: Any,
-             state: Any, batch: Any) -> Any:
-  model, args = nnx.merge(graphdef, weights, state, frozen, copy=True)
-  result, paths = loss_fn(model, batch, *args), dict(nnx.to_flat_state(state))
-  return result, nnx.state((model, args), lambda path, _: path in paths)
+class _Flat:
+  """The `arrays` of a model and its arguments. The first `trained` train."""
+
+  def __init__(self, model: Any, args: tuple, wrt: Any) -> None:
+    self.is_nnx = any(map(_is_node, jax.tree.leaves(model, _is_node)))
+    if not self.is_nnx:  # Every array in a plain pytree is a weight.
+      model = jax.tree.map(jnp.asarray, model)
+      wrt = nnx.Everything() if wrt is nnx.Param else nnx.Nothing()
+
+    chosen = nnx.filterlib.to_predicate(wrt)
+    self.objects = model, args
+    self.graphdef, self.weights, others, self.static = nnx.split(
+        self.objects, lambda path, x: path[0] == 0 and chosen(path[1:], x),
+        (nnx.Variable, jax.Array, np.ndarray, np.generic), ...)
+    self.trained = len(jax.tree.leaves(self.weights))
+    if not self.trained:
+      raise ValueError('Nothing to train: `wrt` matches no NNX variable. Name '
+                       'their type; for a plain pytree, leave wrt out.')
+
+    self.nodes = dict(
+        [*nnx.to_flat_state(self.weights), *nnx.to_flat_state(others)])
+    self.arrays, self.structure = jax.tree.flatten(list(self.nodes.values()))
+    self.paths = [
+        path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)]
+
+  def call(self, loss_fn: Callable, arrays: list, batch: Any) -> Any:
+    """Returns the result of `loss_fn`, and the arrays as it left them."""
+    objects = nnx.merge(self.graphdef, self._state(arrays), self.static)
+    # As under `nnx.grad`, a write to a plain dict or list stays in `loss_fn`.
+    model, args = jax.tree.map(lambda x: x, objects, is_leaf=_is_node)
+    result = loss_fn(model, batch, *args)
+
+    now, after = dict(nnx.to_flat_state(nnx.state(objects))), []
+    for path, old in zip(
+        self.nodes, self.structure.unflatten(arrays), strict=True):
+      new = jax.tree.leaves(now.get(path, old))
+      if len(new) != len(jax.tree.leaves(old)):
+        raise ValueError(
+            f'loss_fn changes how many arrays {_name(path)} holds, and a loop '
+            'cannot carry that. Return them in aux.')
+      after += new
+    return result, after
+
+  def write_back(self, written: dict) -> None:
+    state = self._state(
+        _replace(self.arrays, written), {self.paths[i] for i in written})
+    nnx.update(self.objects, state)
+
+  def like_model(self, grads: list) -> Any:
+    """Returns an `nnx.State` for a module, or the pytree that came in."""
+    arrays = grads + self.arrays[self.trained:]
+    if self.is_nnx:
+      return self._state(arrays, dict(nnx.to_flat_state(self.weights)))[0]
+    model, _ = nnx.merge(self.graphdef, self._state(arrays), self.static)
+    return model
+
+  def _state(self, arrays: list, only: Any = None) -> Any:
+    nodes = zip(self.nodes, self.structure.unflatten(arrays), strict=True)
+    return nnx.from_flat_state(
+        {path: x for path, x in nodes if only is None or path in only})
 
 
-def _is_nnx(model: Any) -> bool:
-  def is_node(x: Any) -> bool:
-    return isinstance(x, nnx.Module | nnx.Variable)
-  return any(map(is_node, jax.tree.leaves(model, is_node)))
+def _is_node(x: Any) -> bool:
+  return isinstance(x, nnx.Pytree | nnx.Variable)
+
+
+def _name(path: tuple) -> str:
+  return '.'.join(map(str, ['args' if path[0] else 'model', *path[1:]]))
+
+
+def _replace(arrays: list, written: dict) -> list:
+  return [written.get(i, x) for i, x in enumerate(arrays)]
+
+
+# One micro-step.
+
+
+class _Total(NamedTuple):
+  loss: Any
+  count: Any
+  grads: list  # The loss's and, if it depends on the weights, the count's.
+
+
+def _zeros(weights: list, gradients: int = 1) -> _Total:
+  axes = frozenset.intersection(*map(_varying, weights))
+  loss, count = (_vary(jnp.zeros((), float), axes) for _ in range(2))
+  grads = [optax.tree.zeros_like(_widen(weights)) for _ in range(gradients)]
+  return _Total(loss, count, grads)
+
+
+def _step(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
+          arrays: list, total: _Total, batch: Any) -> Any:
+  """Returns the arrays as `loss_fn` left them, its count, the total and aux."""
+  weights, others = arrays[:flat.trained], arrays[flat.trained:]
+
+  def forward(weights: list) -> Any:
+    result, after = flat.call(loss_fn, weights + others, batch)
+    _check_result(result)
+    loss, count, aux = result
+    sums = [loss, count] if _has_gradient(count) else [loss]
+    return sums, (count, aux, after)
+
+  sums, backward, (count, aux, after) = jax.vjp(forward, weights, has_aux=True)
+  _check_sums(sums[0], count, _varying(total.loss), axes)
+  _check_weights(weights, flat.paths, backward, in_place)
+
+  def add(seeds: list, grads: list) -> list:
+    if not in_place:
+      new, = _unless_padding(count, _widen(backward(seeds)))
+      return optax.tree.add(grads, new)
+
+    def add_in_place(grads: list) -> list:
+      refs = [jax.new_ref(x) for x in grads]
+      backward.with_refs(refs)(seeds)
+      return [jax.freeze(ref) for ref in refs]
+
+    return lax.cond(count != 0, add_in_place, lambda grads: grads, grads)
+
+  grads = total.grads + _zeros(weights, len(sums) - len(total.grads)).grads
+  for i in range(len(sums)):
+    seeds = [jnp.full_like(x, i == j) for j, x in enumerate(sums)]
+    grads[i] = add(seeds, grads[i])
+
+  loss, wide_count = _unless_padding(count, _widen((sums[0], count)))
+  total = _Total(total.loss + loss, total.count + wide_count, grads)
+  return after, count, total, aux
+
+
+def _has_gradient(x: Any) -> bool:
+  """JAX calls a derivative rule only if the input depends on the weights."""
+  calls = []
+  probe = jax.custom_jvp(lambda x: x)
+
+  @probe.defjvp
+  def rule(inputs: Any, changes: Any) -> Any:
+    calls.append(True)
+    return inputs[0], changes[0]
+
+  if jnp.issubdtype(jnp.result_type(x), jnp.inexact):
+    probe(x)
+  return bool(calls)
+
+
+def _unless_padding(count: Any, sums: Any) -> Any:
+  """Padding alone may give NaNs, so select: a product with 0 would keep them."""
+  return optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
+
+
+def _widen(tree: Any) -> Any:
+  """Sums need float32 at least: in bfloat16, 256 + 1 is 256."""
+  return jax.tree.map(
+      lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree)
+
+
+def _check_result(result: Any) -> None:
+  is_triple = isinstance(result, tuple) and len(result) == 3
+  if not is_triple or jnp.ndim(result[0]) or jnp.ndim(result[1]):
+    raise TypeError('loss_fn must return the summed loss, the count (one '
+                    'number) and aux: `return losses.sum(), len(losses), {}`')
+
+
+def _check_sums(loss: Any, count: Any, own: frozenset, axes: frozenset) -> None:
+  """Takes the axes along which each device has its `own` weights."""
+  if not jnp.issubdtype(loss.dtype, jnp.floating):
+    raise TypeError(f'The loss must be a real float, not {loss.dtype}.')
+
+  dtype = jnp.result_type(count)
+  if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
+    warnings.warn(
+        f'The count is {dtype}, which rounds or overflows as it grows. Count '
+        'in integers or float32: `mask.sum(dtype=jnp.float32)`.',
+        RuntimeWarning, stacklevel=2)
+
+  if unnamed := (_varying(loss) | _varying(count)) - own:
+    raise ValueError(f'The loss or count differs along {set(unnamed)}. Give '
+                     'that as `axis_name`, so that they are summed over it.')
+  if summed := (axes & own) - _varying(loss):
+    raise ValueError(f'loss_fn already sums over {set(summed)}, and so does '
+                     "`axis_name`. Return each device's own loss and count.")
+
+
+def _check_weights(
+    weights: list, paths: list, backward: Any, in_place: bool) -> None:
+  if in_place and not hasattr(backward, 'with_refs'):
+    raise ValueError(f'JAX {jax.__version__} cannot add in place. Upgrade it, '
+                     'or leave `in_place` out.')
+
+  for path, dtype in zip(paths, map(jnp.result_type, weights), strict=False):
+    if not jnp.issubdtype(dtype, jnp.inexact):
+      raise TypeError(f'Cannot train {_name(path)}, which is {dtype}. Leave it '
+                      'out of `wrt`, or pass it as an extra argument.')
+    if in_place and dtype.itemsize < 4:
+      raise TypeError(f'Cannot add in place: {_name(path)} is {dtype}, and '
+                      'sums need float32. Widen it, or leave `in_place` out.')
+
+
+# The micro-step as a program.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+  """A traced `_step`. Equal ones share their compiled code."""
+
+  jaxpr: Any = dataclasses.field(compare=False)
+  fingerprint: tuple
+  outputs: Any  # The structure of what `_step` returns.
+  written: tuple[int, ...]  # The arrays that it changes.
+  guarded: tuple[int, ...]  # Those of them that padding must leave alone.
+
+
+def _trace(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
+           *inputs: Any) -> tuple[_Program, list]:
+  """Returns the program, and the arrays that `loss_fn` closes over."""
+  closed, shapes = jax.make_jaxpr(  # JAX has no stale trace of a new lambda.
+      lambda *inputs: _step(loss_fn, flat, axes, in_place, *inputs),
+      return_shape=True)(*inputs)
+  jaxpr, outputs = closed.jaxpr, jax.tree.structure(shapes)
+  after, count, _, _ = outputs.unflatten(closed.out_avals)
+
+  sources = _sources(jaxpr)
+  read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
+  written, guarded = [], []
+  for i, (old, new) in enumerate(zip(jaxpr.invars, after, strict=False)):
+    is_mere_record = old.aval.shape != new.shape and id(old) not in read
+    if sources[i] == i or is_mere_record:
+      continue
+    written.append(i)
+    # Padding on one device must not part its weights or keys from the others'.
+    is_statistic = i >= flat.trained and jnp.issubdtype(new.dtype, jnp.inexact)
+    if not axes or (is_statistic and _axes_of(count) <= _axes_of(new)):
+      guarded.append(i)
+
+  program = _Program(
+      jaxpr, _fingerprint(jaxpr), outputs, tuple(written), tuple(guarded))
+  return program, closed.consts
+
+
+def _sources(jaxpr: Any) -> list[int | None]:
+  """For each output, returns the input that it merely passes on, if any.
+
+  NNX's transforms return all the weights, whether they were written or not.
+  """
+  known: dict[int, Any] = {id(x): i for i, x in enumerate(jaxpr.invars)}
+  for eqn in jaxpr.eqns:
+    name = eqn.primitive.name
+    if name not in ('jit', 'remat2', 'scan', 'cond'):
+      continue
+
+    bodies = eqn.params.get('branches') or [eqn.params['jaxpr']]
+    bodies = [getattr(body, 'jaxpr', body) for body in bodies]
+    operands = eqn.invars[1:] if name == 'cond' else eqn.invars
+    for out, inner, i, *others in zip(
+        eqn.outvars, bodies[0].outvars, *map(_sources, bodies), strict=True):
+      if i is None or any(other != i for other in others):
+        continue
+      is_carry = name == 'scan' and inner.aval.shape == out.aval.shape
+      if not is_carry and operands[i].aval.shape == out.aval.shape:
+        known[id(out)] = known.get(id(operands[i]))
+
+  return [known.get(id(x)) for x in jaxpr.outvars]
+
+
+def _fingerprint(jaxpr: Any) -> tuple:
+  """Returns all that decides what a program computes, in a hashable form.
+
+  Its text would not do, as that leaves out inner constants and callbacks.
+  """
+  numbers: dict[int, int] = {}
+
+  def describe(x: Any) -> Any:
+    if isinstance(x, core.Var):
+      return numbers.setdefault(id(x), len(numbers)), x.aval
+    if isinstance(x, core.Literal):
+      return describe(np.asarray(x.val)), x.aval
+    if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+      consts = [id(c) if isinstance(c, jax.Array) else np.asarray(c)
+                for c in getattr(x, 'consts', ())]
+      return _fingerprint(getattr(x, 'jaxpr', x)), describe(consts)
+    if isinstance(x, np.ndarray):
+      return x.dtype, x.shape, x.tobytes()
+    return tuple(map(describe, x)) if type(x) in (tuple, list) else x
+
+  lines = [jaxpr.constvars, jaxpr.invars]
+  for eqn in jaxpr.eqns:
+    params = list(eqn.params.items())
+    # Derivative rules are new in each trace, and have been applied by now.
+    if eqn.primitive.name in ('custom_jvp_call', 'custom_vjp_call', 'remat2'):
+      params = [(key, x) for key, x in params if key.endswith(('jaxpr', 'cse'))]
+    lines.append([eqn.primitive, params, eqn.invars, eqn.outvars])
+  return describe([*lines, jaxpr.outvars])
+
+
+def _jit(function: Callable, static: tuple, inputs: tuple) -> Callable:
+  """An outer transform needs today's derivative rules, and cannot donate."""
+  if _is_traced(inputs):
+    return jax.jit(functools.partial(function, *static))
+  return _shared_jit(function, static)
+
+
+@functools.lru_cache(maxsize=1024)
+def _shared_jit(function: Callable, static: tuple) -> Callable:
+  return jax.jit(functools.partial(function, *static), donate_argnames='total')
+
+
+def _is_traced(tree: Any) -> bool:
+  return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def _add(program: _Program, consts: list, arrays: list, total: _Total,
+         batch: Any) -> Any:
+  """Runs one micro-step. Returns what it wrote, the new total and aux."""
+  inputs = jax.tree.leaves((arrays, total, batch))
+  after, count, total, aux = program.outputs.unflatten(
+      jax.core.eval_jaxpr(program.jaxpr, consts, *inputs))
+
+  written = {i: after[i] for i in program.written}
+  for i in program.guarded:
+    written[i] = jnp.where(count != 0, after[i], arrays[i])
+  return written, total, aux
+
+
+# The two loops.
+
+
+def _loop(trace: Callable, arrays: list, total: _Total, superbatch: Any) -> Any:
+  """Accumulates over a stream, in a Python loop."""
+  steps: dict[Any, Any] = {}
+  written: dict[int, Any] = {}
+  rows = []
+  for batch in stream(superbatch):
+    inputs = _replace(arrays, written), total, jax.tree.map(_snapshot, batch)
+    leaves, structure = jax.tree.flatten(inputs)
+    types = structure, _is_traced(leaves), *map(jax.typeof, leaves)
+    if types not in steps:
+      program, consts = trace(*inputs)
+      steps[types] = _jit(_add, (program,), (consts, inputs)), consts
+
+    add, consts = steps[types]
+    changes, total, aux = add(consts, *inputs)
+    written |= changes
+    rows.append(aux)
+
+  return written, total, jax.tree.map(lambda *xs: jnp.stack(xs), *rows)
+
+
+def _snapshot(x: Any) -> Any:
+  """JAX reads its inputs later, when a loader may have refilled its buffer."""
+  is_array = isinstance(x, jax.Array) and not _is_traced(x)
+  if is_array and jax.default_backend() == 'cpu':  # It may share that buffer.
+    return jax.block_until_ready(jax.device_put(x, may_alias=False))
+  return x.copy() if isinstance(x, np.ndarray) else x
+
+
+def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
+          k: int) -> Any:
+  """Accumulates over k slices, in one compiled loop."""
+  superbatch = jax.tree.map(
+      lambda x: x.copy() if isinstance(x, np.ndarray) else x, superbatch)
+  batch = jax.eval_shape(
+      lambda x: jax.tree.map(lambda x: x[0], split(x, k)), superbatch)
+
+  # A scan must start with the types that it ends with. They mostly do at once.
+  while True:
+    program, consts = trace(arrays, total, batch)
+    after, _, new_total, _ = program.outputs.unflatten(
+        x.aval for x in program.jaxpr.outvars)
+    start = {i: _promote(arrays[i], after[i]) for i in program.written}
+    if len(new_total.grads) > len(total.grads):
+      total = _zeros(total.grads[0], len(new_total.grads))
+    elif all(x is arrays[i] for i, x in start.items()):
+      inputs = consts, arrays, total, superbatch
+      return _jit(_add_all, (program, k), inputs)(*inputs)
+    arrays = _replace(arrays, start)
+
+
+def _add_all(program: _Program, k: int, consts: list, arrays: list,
+             total: _Total, superbatch: Any) -> Any:
+  # The gradient is taken inside the loop, so activations last only one turn.
+  def turn(carry: Any, batch: Any) -> Any:
+    written, total = carry
+    written, total, aux = _add(
+        program, consts, _replace(arrays, written), total, batch)
+    return (written, total), aux
+
+  batches = jax.tree.map(_spread, split(superbatch, k), superbatch)
+  start = {i: arrays[i] for i in program.written}
+  (written, total), aux = lax.scan(turn, (start, total), batches)
+  return written, total, aux
+
+
+def _promote(x: Any, new: Any) -> Any:
+  """Returns `x` in a type that can also hold `new`; `x` itself if it can."""
+  old = jax.typeof(x)
+  if old.dtype != new.dtype and jnp.result_type(x, new.dtype) != old.dtype:
+    x = jnp.asarray(x, jnp.result_type(x, new.dtype))
+  if old.shape != new.shape:
+    x = jnp.broadcast_to(x, new.shape)
+  return _vary(x, _axes_of(new))
+
+
+# Several devices.
+
+
+def _spread(slices: Any, whole: Any) -> Any:
+  """On an Auto mesh, shards each micro-batch as the superbatch was sharded."""
+  mesh = jax.typeof(whole).sharding.mesh
+  if not any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+    return slices
+
+  # Left alone, XLA shards the axis of length k, and then gathers all of it.
+  free = [jax.P.UNCONSTRAINED] * whole.ndim
+  slices = lax.with_sharding_constraint(
+      slices, jax.NamedSharding(mesh, jax.P(None, *free)))
+
+  # A strided split has other rows, but the right sharding. It is never chosen,
+  # yet XLA gives both sides of a choice one sharding.
+  strided = whole.reshape(-1, len(slices), *whole.shape[1:]).swapaxes(0, 1)
+  return jnp.where(lax.optimization_barrier(True), slices, strided)
+
+
+def _axes_of(aval: Any) -> frozenset:
+  """Returns the axes of a `shard_map` along which a type's values differ."""
+  if hasattr(aval, 'manual_axis_type'):
+    return aval.manual_axis_type.varying
+  return aval.vma  # In older JAX.
+
+
+def _varying(x: Any) -> frozenset:
+  return _axes_of(jax.typeof(x))
+
+
+def _vary(x: Any, axes: frozenset) -> Any:
+  """Lets `x` differ between the devices along `axes`."""
+  if not (missing := tuple(axes - _varying(x))):
+    return x
+  if hasattr(lax, 'pcast'):
+    return lax.pcast(x, missing, to='varying')
+  return lax.pvary(x, missing)  # In older JAX.
+
+
+def _reunite(old: Any, new: Any) -> Any:
+  """Averages a statistic that the devices shared, such as BatchNorm's."""
+  axes = tuple(_varying(new) - _varying(old))
+  is_float = jnp.issubdtype(new.dtype, jnp.inexact)
+  return lax.pmean(new, axes) if axes and is_float else new
