@@ -1,24 +1,26 @@
-"""`value_and_grad` against `optax.microbatch`, on a small transformer.
+"""`value_and_grad` against `optax.microbatch`, on small transformers.
 
   python -m benchmarks.transformer
 """
 
 from collections.abc import Callable
+import functools
 import random
 import time
 from typing import Any
 
 from flax import nnx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
 from benchmarks import pairs
 import gradaccum
-from gradaccum.measure import memory
 from gradaccum.measure import tables
 
-EXAMPLES, K, LENGTH, WIDTH, WORDS, ROUNDS = 32, 8, 64, 192, 1024, 40
+EXAMPLES, K, LENGTH, WIDTH, WORDS, ROUNDS = 32, 8, 64, 192, 1024, 12
+DEPTH, STACKED_EXAMPLES = 12, 8  # Here the weights outweigh the activations.
 
 
 class Block(nnx.Module):
@@ -35,11 +37,24 @@ class Block(nnx.Module):
     return x + self.down(nnx.gelu(self.up(self.norm2(x))))
 
 
-def create(rank: int = 4) -> nnx.Module:
+class Stack(nnx.Module):
+  """Layers stacked under a scan, as large models have them."""
+
+  def __init__(self, blocks: list[Block]) -> None:
+    self.blocks = jax.tree.map(lambda *xs: jnp.stack(xs), *blocks)
+
+  def __call__(self, x: jax.Array) -> jax.Array:
+    layer = nnx.remat(Block.__call__)
+    return nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(
+        self.blocks, x)
+
+
+def create(rank: int = 4, stacked: bool = False) -> nnx.Module:
   rngs = nnx.Rngs(0)
-  return nnx.Sequential(
-      nnx.Embed(WORDS, WIDTH, rngs=rngs), Block(rank, rngs), Block(rank, rngs),
-      nnx.Linear(WIDTH, WORDS, rngs=rngs))
+  blocks = [Block(rank, rngs) for _ in range(DEPTH if stacked else 2)]
+  layers: list[Any] = [Stack(blocks)] if stacked else list(blocks)
+  return nnx.Sequential(nnx.Embed(WORDS, WIDTH, rngs=rngs), *layers,
+                        nnx.Linear(WIDTH, WORDS, rngs=rngs))
 
 
 def loss_fn(model: Any, batch: Any) -> tuple:
@@ -49,53 +64,93 @@ def loss_fn(model: Any, batch: Any) -> tuple:
   return losses.sum(where=mask), mask.sum(), ()
 
 
-def ours(model: Any, batch: Any) -> Any:
-  (loss, _), grads = gradaccum.value_and_grad(loss_fn, K)(model, batch)
-  return loss, grads
+def make_batch(examples: int) -> tuple:
+  rng = np.random.default_rng(0)
+  lengths = rng.integers(1, LENGTH, size=examples)
+  return (rng.integers(WORDS, size=(examples, LENGTH + 1)),
+          np.greater.outer(lengths, range(LENGTH)))
+
+
+def ours(model: Any, batch: Any, **options: Any) -> Any:
+  return gradaccum.value_and_grad(loss_fn, K, **options)(model, batch)[1]
 
 
 def theirs(model: Any, batch: Any) -> Any:
-  gradient = jax.value_and_grad(lambda model, batch: loss_fn(model, batch)[0])
-  sums = optax.microbatch(gradient, 1, EXAMPLES // K)(model, batch)
-  return optax.tree.scale(1 / batch[1].sum(), sums)
+  graphdef, weights = nnx.split(model)
+
+  def summed_loss(weights: Any, batch: Any) -> Any:
+    return loss_fn(nnx.merge(graphdef, weights, copy=True), batch)[0]
+
+  gradient = optax.microbatch(jax.grad(summed_loss), 1, len(batch[0]) // K)
+  return optax.tree.scale(1 / batch[1].sum(), gradient(weights, batch))
 
 
-def main() -> None:
-  rng, model = np.random.default_rng(0), create()
-  batch = (rng.integers(WORDS, size=(EXAMPLES, LENGTH + 1)),
-           np.greater.outer(rng.integers(LENGTH, size=EXAMPLES), range(LENGTH)))
-  functions: dict[str, Callable] = {
-      'value_and_grad': ours, 'optax.microbatch': theirs}
-  programs: dict[str, Any] = {
-      name: jax.jit(f).lower(model, batch).compile()
-      for name, f in functions.items()}
+def compile_update(gradient: Callable, model: Any, batch: Any,
+                   wrt: Any = nnx.Param) -> tuple[Any, Any]:
+  """Returns a donated AdamW update, and a state of its own to start from."""
+  graphdef, weights, frozen = nnx.split(model, wrt, ...)
+  tx = optax.adamw(1e-4)
+
+  def update(state: Any, batch: Any) -> Any:
+    weights, frozen, moments = state
+    grads = gradient(nnx.merge(graphdef, weights, frozen), batch)
+    change, moments = tx.update(grads, moments, weights)
+    return optax.apply_updates(weights, change), frozen, moments
+
+  state = jax.tree.map(jnp.array, (weights, frozen, tx.init(weights)))
+  return jax.jit(update, donate_argnums=0).lower(state, batch).compile(), state
+
+
+def peak(program: Any) -> int:
+  sizes = program.memory_analysis()
+  return (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
+          + sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
+
+
+def compare(title: str, model: Any, examples: int) -> None:
+  batch, programs, states = make_batch(examples), {}, {}
+  gradients: dict[str, Callable] = {
+      'optax.microbatch': theirs, 'value_and_grad': ours,
+      'in_place=True': functools.partial(ours, in_place=True)}
+  for name, gradient in gradients.items():
+    programs[name], states[name] = compile_update(gradient, model, batch)
+
   rates: dict[str, list[float]] = {name: [] for name in programs}
   for i in range(ROUNDS):
-    for name in random.Random(i).sample(list(programs), 2):
+    for name in random.Random(i).sample(list(programs), len(programs)):
       start = time.perf_counter()
-      jax.block_until_ready(programs[name](model, batch))
-      rates[name].append(EXAMPLES / (time.perf_counter() - start))
+      states[name] = jax.block_until_ready(programs[name](states[name], batch))
+      rates[name].append(examples / (time.perf_counter() - start))
 
-  print(f'{pairs.machine()}\n{optax.tree.size(model):,} weights; {EXAMPLES} '
-        f'examples of {LENGTH} tokens, k = {K}; {ROUNDS} pairs')
+  print(f'\n{title}: {optax.tree.size(model):,} weights, {examples} examples')
   print(tables.grid([
-      ['', 'examples/s', 'against optax.microbatch', 'temporaries, bytes'],
-      *([name, f'{np.median(rates[name]):,.0f}',
+      ['', 'examples/s', 'speed ratio', 'peak', 'peak ratio'],
+      *([name, f'{np.median(rates[name]):,.1f}',
          pairs.ratio(rates[name], rates['optax.microbatch']),
-         f'{program.memory_analysis().temp_size_in_bytes:,}']
+         tables.mib(peak(program)),
+         f'{peak(program) / peak(programs["optax.microbatch"]):.2f}']
         for name, program in programs.items())]))
 
-  rows: list[list[object]] = [['trained', 'weights', 'gradients', 'peak']]
+
+def adapters() -> None:
+  rows: list[list[object]] = [['trained', 'weights', 'peak']]
   for name, rank, wrt in (
       ('everything', 4, nnx.Param), ('LoRA, rank 16', 16, nnx.LoRAParam),
       ('LoRA, rank 4', 4, nnx.LoRAParam)):
-    model = create(rank)
-    sizes: Any = jax.jit(gradaccum.value_and_grad(loss_fn, K, wrt=wrt)).lower(
-        model, batch).compile().memory_analysis()
-    whole = memory.estimate(model, loss_fn, optax.adam(1), batch, K, wrt=wrt)
-    rows.append([name, *map(
-        tables.mib, (whole.params, sizes.output_size_in_bytes, whole.peak))])
+    program, (weights, _, _) = compile_update(
+        functools.partial(ours, wrt=wrt), create(rank), make_batch(EXAMPLES),
+        wrt)
+    size = sum(x.nbytes for x in jax.tree.leaves(weights))
+    rows.append([name, tables.mib(size), tables.mib(peak(program))])
   print(f'\n{tables.grid(rows)}')
+
+
+def main() -> None:
+  print(f'{pairs.machine()}\nDonated AdamW updates; {LENGTH} tokens per '
+        f'example; k = {K}; {ROUNDS} rounds')
+  compare('2 layers', create(), EXAMPLES)
+  compare(f'{DEPTH} stacked layers', create(stacked=True), STACKED_EXAMPLES)
+  adapters()
 
 
 if __name__ == '__main__':

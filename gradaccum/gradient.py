@@ -269,7 +269,7 @@ def _has_gradient(x: Any) -> bool:
 
 
 def _unless_padding(count: Any, sums: Any) -> Any:
-  """Padding alone may give NaNs, so select: a product with 0 would keep them."""
+  """Padding alone may give NaNs, so select: times 0, they would remain."""
   return optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
 
 
@@ -288,8 +288,8 @@ def _check_result(result: Any) -> None:
 
 def _check_sums(loss: Any, count: Any, own: frozenset, axes: frozenset) -> None:
   """Takes the axes along which each device has its `own` weights."""
-  if not jnp.issubdtype(loss.dtype, jnp.floating):
-    raise TypeError(f'The loss must be a real float, not {loss.dtype}.')
+  if not jnp.issubdtype(dtype := jnp.result_type(loss), jnp.floating):
+    raise TypeError(f'The loss must be a real float, not {dtype}.')
 
   dtype = jnp.result_type(count)
   if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:

@@ -1,5 +1,6 @@
 """The docs' snippets run, and print what their comments say."""
 
+import importlib.util
 import re
 
 from flax import nnx
@@ -29,13 +30,24 @@ def test_the_readmes_lines_train_a_model():
   assert scope['loss_fn'](model, scope['batch'])[0] / 8 < scope['loss']
 
 
-def test_recipes_equal_the_whole_batch():
-  """One of them needs several devices, hence the subprocess."""
+@pytest.mark.parametrize('graph_updates', ['true', 'false'])
+def test_recipes_equal_the_whole_batch(graph_updates):
+  """Some of them need several devices, hence the subprocess."""
   blocks = helpers.code_blocks('docs/recipes.md', 'python')
-  assert all('same(' in block for block in blocks) and len(blocks) > 11
+  assert all('same(' in block for block in blocks) and len(blocks) > 14
+  if not importlib.util.find_spec('equinox'):  # Flax's own tests lack it.
+    blocks = [block for block in blocks if 'equinox' not in block]
+
   code = '\n'.join(blocks)
-  result = helpers.python('-W', 'error', '-c', code, JAX_NUM_CPU_DEVICES='4')
+  result = helpers.python('-W', 'error', '-c', code, JAX_NUM_CPU_DEVICES='4',
+                          NNX_GRAPH_UPDATES=graph_updates)
   assert result.stdout.splitlines() == re.findall(r'print\(.*\)  # (.*)', code)
+
+
+def test_every_step_in_the_recipes_donates():
+  code = '\n'.join(helpers.code_blocks('docs/recipes.md', 'python'))
+  steps = re.findall(r'.*\bjit\b.*', code)
+  assert steps and all('donate_argnums' in step for step in steps)
 
 
 def test_reference_lists_every_config_key():

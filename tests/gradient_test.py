@@ -272,6 +272,18 @@ def test_integers_are_not_trained_and_are_no_loss():
     value_and_grad(lambda w, g: ((w > g).sum(), 1, ()), 2)(1.0, X)
 
 
+def test_a_loss_that_couples_examples_can_be_pulled_back():
+  def outputs(w, g):
+    return jnp.stack([w * g, g], axis=1)
+
+  def pull_back(w, batch):
+    return (outputs(w, batch[0]) * batch[1]).sum(), 1 / 2, ()
+
+  g = np.float32([0, 0, 2, 2])
+  output_grads = jax.grad(lambda y: y.mean(0).prod())(outputs(1.0, g))
+  assert value_and_grad(pull_back, 2)(1.0, (g, output_grads))[1] == 1
+
+
 def test_the_file_works_alone(tmp_path):
   shutil.copy(gradient.__file__, tmp_path)
   code = (
