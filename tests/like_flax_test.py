@@ -4,6 +4,10 @@ import contextlib
 import types
 
 from flax import nnx
+from gradient_test import accumulate
+from gradient_test import both_ways
+from gradient_test import squares
+from gradient_test import X
 import jax
 import jax.numpy as jnp
 import ml_collections
@@ -13,10 +17,6 @@ import pytest
 from pytest import approx
 
 from gradaccum import value_and_grad
-from gradient_test import accumulate
-from gradient_test import both_ways
-from gradient_test import squares
-from gradient_test import X
 import helpers
 from helpers import gap
 from helpers import plain_loss
