@@ -76,7 +76,7 @@ def ours(model: Any, batch: Any, **options: Any) -> Any:
 
 
 def theirs(model: Any, batch: Any) -> Any:
-  graphdef, weights = nnx.split(model)
+  graphdef, weights = nnx.graphdef(model), nnx.state(model)
 
   def summed_loss(weights: Any, batch: Any) -> Any:
     return loss_fn(nnx.merge(graphdef, weights, copy=True), batch)[0]
@@ -88,7 +88,8 @@ def theirs(model: Any, batch: Any) -> Any:
 def compile_update(gradient: Callable, model: Any, batch: Any,
                    wrt: Any = nnx.Param) -> tuple[Any, Any]:
   """Returns a donated AdamW update, and a state of its own to start from."""
-  graphdef, weights, frozen = nnx.split(model, wrt, ...)
+  parts: Any = nnx.split(model, wrt, ...)
+  graphdef, weights, frozen = parts
   tx = optax.adamw(1e-4)
 
   def update(state: Any, batch: Any) -> Any:

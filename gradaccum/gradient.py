@@ -136,9 +136,10 @@ class _Flat:
 
     chosen = nnx.filterlib.to_predicate(wrt)
     self.objects = model, args
-    self.graphdef, self.weights, others, self.static = nnx.split(
+    parts: Any = nnx.split(
         self.objects, lambda path, x: path[0] == 0 and chosen(path[1:], x),
         (nnx.Variable, jax.Array, np.ndarray, np.generic), ...)
+    self.graphdef, self.weights, others, self.static = parts
     self.trained = len(jax.tree.leaves(self.weights))
     if not self.trained:
       raise ValueError('Nothing to train: `wrt` matches no NNX variable. Name '
@@ -146,7 +147,8 @@ class _Flat:
 
     self.nodes = dict(
         [*nnx.to_flat_state(self.weights), *nnx.to_flat_state(others)])
-    self.arrays, self.structure = jax.tree.flatten(list(self.nodes.values()))
+    self.arrays = jax.tree.leaves(list(self.nodes.values()))
+    self.structure: Any = jax.tree.structure(list(self.nodes.values()))
     self.paths = [
         path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)]
 
@@ -227,6 +229,7 @@ def _step(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
     sums = [loss, count] if _has_gradient(count) else [loss]
     return sums, (count, aux, after)
 
+  backward: Any
   sums, backward, (count, aux, after) = jax.vjp(forward, weights, has_aux=True)
   _check_sums(sums[0], count, _varying(total.loss), axes)
   _check_weights(weights, flat.paths, backward, in_place)
@@ -333,6 +336,7 @@ class _Program:
   outputs: Any  # The structure of what `_step` returns.
   written: tuple[int, ...]  # The arrays that it changes.
   guarded: tuple[int, ...]  # Those of them that padding must leave alone.
+  replaced: tuple[int, ...]  # Those that it never reads, and reshapes.
 
 
 def _trace(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
@@ -342,23 +346,26 @@ def _trace(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
       lambda *inputs: _step(loss_fn, flat, axes, in_place, *inputs),
       return_shape=True)(*inputs)
   jaxpr, outputs = closed.jaxpr, jax.tree.structure(shapes)
-  after, count, _, _ = outputs.unflatten(closed.out_avals)
+  after, count, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
 
   sources = _sources(jaxpr)
   read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
-  written, guarded = [], []
+  written, guarded, replaced = [], [], []
   for i, (old, new) in enumerate(zip(jaxpr.invars, after, strict=False)):
-    is_mere_record = old.aval.shape != new.shape and id(old) not in read
-    if sources[i] == i or is_mere_record:
+    if sources[i] == i:
       continue
     written.append(i)
+
     # Padding on one device must not part its weights or keys from the others'.
     is_statistic = i >= flat.trained and jnp.issubdtype(new.dtype, jnp.inexact)
-    if not axes or (is_statistic and _axes_of(count) <= _axes_of(new)):
+    if old.aval.shape != new.shape and id(old) not in read:
+      replaced.append(i)
+    elif not axes or (is_statistic and _axes_of(count) <= _axes_of(new)):
       guarded.append(i)
 
   program = _Program(
-      jaxpr, _fingerprint(jaxpr), outputs, tuple(written), tuple(guarded))
+      jaxpr, _fingerprint(jaxpr), outputs, tuple(written), tuple(guarded),
+      tuple(replaced))
   return program, closed.consts
 
 
@@ -491,7 +498,9 @@ def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
     program, consts = trace(arrays, total, batch)
     after, _, new_total, _ = program.outputs.unflatten(
         x.aval for x in program.jaxpr.outvars)
-    start = {i: _promote(arrays[i], after[i]) for i in program.written}
+    start = {i: _promote(arrays[i], after[i])
+             for i in program.written if i not in program.replaced}
+    start |= {i: jnp.zeros_like(after[i]) for i in program.replaced}
     if len(new_total.grads) > len(total.grads):
       total = _zeros(total.grads[0], len(new_total.grads))
     elif all(x is arrays[i] for i, x in start.items()):
@@ -562,7 +571,7 @@ def _vary(x: Any, axes: frozenset) -> Any:
     return x
   if hasattr(lax, 'pcast'):
     return lax.pcast(x, missing, to='varying')
-  return lax.pvary(x, missing)  # In older JAX.
+  return lax.pvary(x, missing)  # type: ignore[attr-defined]  # In older JAX.
 
 
 def _reunite(old: Any, new: Any) -> Any:

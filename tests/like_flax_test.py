@@ -205,6 +205,8 @@ WRITERS = {
     'in a scan': lambda: Stack(Halving, 2),
     'WeightNorm': lambda: nnx.WeightNorm(linear(), rngs=nnx.Rngs(0)),
     'SpectralNorm': lambda: nnx.SpectralNorm(linear(), rngs=nnx.Rngs(0)),
+    'Dropout': lambda: nnx.Sequential(
+        linear(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))),
     'key': lambda: OwnKey(jax.random.key(0)),
     'old key': lambda: OwnKey(jax.random.PRNGKey(0))}
 
@@ -221,6 +223,17 @@ def test_writes_are_kept_as_after_k_calls_of_flax(scanned, name):
   assert gap(grads, in_turn(squares, theirs, np.split(X, 4))) < 2e-6
   assert gap(numbers(ours), numbers(theirs)) < 1e-6
   assert gap(numbers(ours), before) > 0.01
+
+
+@pytest.mark.skipif(not hasattr(nnx, 'set_graph_updates'), reason='Old Flax.')
+@pytest.mark.parametrize('name', ['in a scan', 'SpectralNorm', 'Dropout'])
+def test_writes_are_kept_in_tree_mode(name):
+  ours, theirs = WRITERS[name](), WRITERS[name]()
+  with nnx.set_graph_updates(False):
+    _, grads = nnx.jit(value_and_grad(squares, 4))(ours, X)
+  with nnx.set_graph_updates(True):
+    assert gap(grads, in_turn(squares, theirs, np.split(X, 4))) < 2e-6
+  assert gap(numbers(ours), numbers(theirs)) < 1e-6
 
 
 @both_ways
@@ -246,6 +259,18 @@ def test_state_may_widen(scanned):
   _, grads = accumulate(scanned, loss_fn, 2, model, np.full((2, 3), 0.25, 'f'))
   assert grads['w'][...] == 3 * (0.25 + 0.5) / 2
   assert model.seen[...].tolist() == [0.5] * 3
+
+
+@both_ways
+def test_a_record_may_take_another_shape(scanned):
+  def loss_fn(model, x):
+    model.last = nnx.Variable(x)
+    return plain_loss(model.w[...], x)
+
+  model = helpers.Weight()
+  model.last = nnx.Variable(jnp.zeros(5))
+  accumulate(scanned, loss_fn, 2, model, X)
+  assert gap(model.last[...], X[4:]) == 0
 
 
 @both_ways
@@ -291,6 +316,14 @@ def test_a_count_that_depends_on_the_weights_is_differentiated(scanned):
     return ((w * x)**2).sum(), (w * x).sum(), ()
 
   assert accumulate(scanned, loss_fn, 2, 2.0, ONES)[1] == 1
+
+
+def test_a_fused_loss_may_return_its_count_as_a_float():
+  """To JAX this count depends on the weights, yet it must not be refused."""
+  fused = jax.custom_vjp(lambda y: (y.sum(), jnp.float32(y.size)))
+  fused.defvjp(lambda y: (fused(y), y), lambda y, g: (jnp.full_like(y, g[0]),))
+  accumulated = value_and_grad(lambda w, g: (*fused(w * g), ()), 2)
+  assert accumulated(1.0, np.float32([1, 3]))[1] == 2
 
 
 def test_only_a_count_with_a_gradient_costs_a_second_accumulator():
