@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 
-import gradaccum
 from gradaccum.run import validation
 import helpers
 
@@ -19,15 +18,16 @@ def test_snippets(page, capsys):
   assert helpers.run_snippets(page, capsys)
 
 
-def test_the_readmes_lines_train_a_model():
+def test_the_readmes_lines_train_a_model(capsys):
   model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
-  scope = {
-      'gradaccum': gradaccum, 'optax': optax, 'model': model,
-      'optimizer': nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param),
-      'batch': {'x': np.eye(8, 3, dtype='f'), 'y': np.ones((8, 2), 'f')}}
-  [block] = helpers.code_blocks('README.md', 'python')
-  exec(block, scope)
-  assert scope['loss_fn'](model, scope['batch'])[0] / 8 < scope['loss']
+  optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
+  batch = {'x': np.eye(8, 3, dtype='f'), 'y': np.ones((8, 2), 'f')}
+  scope = {'model': model, 'batch': batch}
+  for block in helpers.code_blocks('README.md', 'python'):
+    exec(block, scope)
+  assert re.search('(?s)batch fits.*gradients match', capsys.readouterr().out)
+  first, second = (scope['step'](model, optimizer, batch) for _ in range(2))
+  assert second < first
 
 
 @pytest.mark.parametrize('graph_updates', ['true', 'false'])

@@ -23,6 +23,9 @@ from gradaccum.measure import memory
 from gradaccum.measure.memory import Tree
 
 FIELDS = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
+# A replay runs once or twice, so optimising its machine code would not pay.
+_jit_once = functools.partial(
+    jax.jit, compiler_options={'xla_backend_optimization_level': 0})
 
 
 class Sums(NamedTuple):
@@ -170,7 +173,7 @@ class _Input:
   position: int
 
 
-@jax.jit
+@_jit_once
 def _forward_pass(inputs: Tree) -> Tree:
   forward, weights, state, batch = inputs
 
@@ -184,7 +187,7 @@ def _forward_pass(inputs: Tree) -> Tree:
       lambda x: known.get(id(x), x), (backward, state)) + ((loss, count),)
 
 
-@jax.jit
+@_jit_once
 def _backward_pass(inputs: Tree, backward: Callable) -> Tree:
   [grads] = _resolve(backward, inputs)(jnp.ones(()))
   return jax.tree.map(_widen, grads)

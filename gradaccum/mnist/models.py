@@ -4,7 +4,8 @@ In training they also take `mask`, `[n]` and false for padding, which BatchNorm
 must not see, and `keys`, `[n, 2]` uint32: each example's own dropout key.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+import contextlib
 import functools
 import math
 
@@ -20,6 +21,18 @@ from gradaccum.mnist import cpu_conv
 
 __getattr__ = _moved.forward(
     __name__, init_state='models', abstract_state='models')
+
+
+@contextlib.contextmanager
+def _unoptimised() -> Iterator[None]:
+  """Weights are drawn once, and optimising that code would take seconds."""
+  flag = 'jax_disable_most_optimizations'
+  before = jax.config.values[flag]
+  jax.config.update(flag, True)
+  try:
+    yield
+  finally:
+    jax.config.update(flag, before)
 
 
 class Norm(nnx.Module):
@@ -65,6 +78,7 @@ class Dropout(nnx.Module):
 class CNN(nnx.Module):
   """Activations outweigh its parameters, so accumulation saves memory."""
 
+  @_unoptimised()
   def __init__(
       self, rngs: nnx.Rngs, norm: str = 'none', dropout_rate: float = 0.0,
       *, image_shape: tuple = (28, 28, 1), num_classes: int = 10,
@@ -100,6 +114,7 @@ class CNN(nnx.Module):
 class MLP(nnx.Module):
   """Parameters outweigh its activations, so accumulation costs memory."""
 
+  @_unoptimised()
   def __init__(
       self, rngs: nnx.Rngs, norm: str = 'none', dropout_rate: float = 0.0,
       width: int = 2048, *, image_shape: tuple = (28, 28, 1),
