@@ -128,6 +128,11 @@ def diagnose(
     return Verdict('unknown', str(error))
 
 
+def bytes_to_diagnose(numbers: int, k: int) -> int:
+  """It holds about 13 results in float64, and 4 copies of the fit's sample."""
+  return 8 * (13 * numbers + 4 * min(k * numbers, _MOST_NUMBERS))
+
+
 class _NoComparison(Exception):
   """A result is empty, not finite, or of the wrong shape."""
 

@@ -111,8 +111,7 @@ class Replay:
       return gradient.divide(sums.grads, jnp.asarray(sums.counted))
 
     with _sizing.if_it_fits('the search for a cause', notes):
-      # It holds several gradients on the host, in float64.
-      need = 12 * _sizing.accumulator_bytes(self.weights)
+      need = _check.bytes_to_diagnose(optax.tree.size(self.weights), len(rows))
       if need > min(
           _sizing.free_on_host(), self.limit_mb * memory.MIB or math.inf):
         raise MemoryError(f'it needs about {need / memory.MIB:,.0f} MiB')

@@ -128,7 +128,8 @@ class Tracer:
       size: memory.Footprint, limit_mb: float, explain: bool,
   ) -> Callable[[list[_trace.Row], Tree], _report.Report]:
     """Call it before an update, and its result with its rows and gradient."""
-    graphdef, weights, state, *_ = nnx.split(self._model, nnx.Param, ...)
+    parts: Any = nnx.split(self._model, nnx.Param, ...)
+    graphdef, weights, state = parts
     replay = _replay.Replay(
         Partial(_forward, Partial(loss_fn), graphdef), weights, state,
         size.resident - size.accumulator, limit_mb)

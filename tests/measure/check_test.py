@@ -1,6 +1,7 @@
 """The checks, on loops that are right and on loops with a known mistake."""
 
 import shutil
+import tracemalloc
 
 from flax import nnx
 import jax
@@ -12,6 +13,7 @@ from pytest import approx
 
 from gradaccum import check
 from gradaccum import check_training
+from gradaccum.measure import _check
 import helpers
 
 RNG = np.random.default_rng(0)
@@ -391,3 +393,18 @@ def test_an_unseeded_shuffle():
 def test_training_that_tests_nothing_is_refused(size, k):
   with pytest.raises(ValueError, match='k = 2 or more, and two superbatches'):
     check_training(one_weight_loop(), X, size, k)
+
+
+@pytest.mark.parametrize('k', [2, 16])
+def test_the_search_for_a_cause_takes_the_memory_that_it_asks_for(k):
+  x = np.random.default_rng(0).normal(size=(2 * k, 20_000)).astype('f')
+
+  def run(groups):
+    return sum(np.tanh(x[g[:2 * k]].mean(0)) for g in groups) / len(groups)
+
+  tracemalloc.start()
+  verdict = _check.diagnose(run, np.split(np.arange(2 * k), k))
+  _, peak = tracemalloc.get_traced_memory()
+  tracemalloc.stop()
+  assert not verdict
+  assert 0.5 < peak / _check.bytes_to_diagnose(20_000, k) < 1.1
