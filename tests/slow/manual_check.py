@@ -62,11 +62,11 @@ def test_the_fork(repository):
   assert re.search('=unrolled.*update 1: .* unrolled, 4 x 32', out)
 
   workdir = repository / 'runs' / 'fork'
-  last = helpers.lines(workdir / 'metrics.jsonl')[-1]
+  first, *_, last = helpers.lines(workdir / 'metrics.jsonl')
   assert last['test_top2'] >= last['test_accuracy'] > 0.2
+  assert first['train_top2'] > first['train_accuracy']  # Both end at 1.
   rows = json.loads((workdir / 'compare.json').read_text())
   assert 'unrolled' in {row['accumulation'] for row in rows if row['peak']}
-  assert last['train_top2'] > last['train_accuracy']
   assert json.loads((workdir / 'config.json').read_text())['label_smoothing']
   assert len(list(workdir.glob('*.png'))) == 4
   assert len(helpers.python('-c', load, cwd=repository).stdout.split()) >= 5

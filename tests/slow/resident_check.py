@@ -41,8 +41,8 @@ def measure(name):
   print(json.dumps([size.peak, resident('VmHWM') - before]))
 
 
-def watch():
-  """Runs in the subprocess: 256 MiB of weights, under a limit of 900."""
+def watch(limit):
+  """Runs in the subprocess: 256 MiB of weights, under that limit."""
   weights = [jax.numpy.full((2048, 2048), 1e-4 * i) for i in range(1, 17)]
 
   def loss_fn(weights, x):
@@ -52,7 +52,7 @@ def watch():
 
   x, watch = jax.block_until_ready(weights)[0][:64], gradaccum.watch
   before = resident('VmRSS')
-  report = watch(loss_fn, weights, x, 4, memory_limit_mb=900)
+  report = watch(loss_fn, weights, x, 4, memory_limit_mb=limit)
   print(json.dumps([str(report), resident('VmHWM') - before]))
 
 
@@ -71,11 +71,13 @@ def test_prediction_is_within_a_fifth_of_reality(name):
   assert predicted == pytest.approx(measured, rel=0.2)
 
 
-def test_watch_stays_within_its_limit():
-  text, growth = in_a_fresh_process('watch')
+@pytest.mark.parametrize('limit, outcome', [
+    (900, 'gradients match'), (600, 'Skipped the whole batch')])
+def test_watch_stays_within_its_limit(limit, outcome):
+  text, growth = in_a_fresh_process(str(limit))
   print(f'{text}\nIt grew by {growth / 2**20:.0f} MiB.')
-  assert growth < 900 * 2**20 and 'Skipped the whole batch' in text
+  assert growth < limit * 2**20 and outcome in text
 
 
 if __name__ == '__main__':
-  watch() if sys.argv[1] == 'watch' else measure(sys.argv[1])
+  watch(int(sys.argv[1])) if sys.argv[1].isdigit() else measure(sys.argv[1])
