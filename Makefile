@@ -9,6 +9,8 @@ TAG := $(shell $(PYTHON) -c 'import sys; print(sys.implementation.cache_tag)')
 BASE := $(VENV)/.base-$(TAG)
 # The conditions under which Flax tests its examples.
 PYTEST := JAX_NUMPY_RANK_PROMOTION=raise $(BIN)/python -m pytest -q -W error
+# Most tests spend their time compiling, so LLVM is told to hurry.
+HURRY := XLA_FLAGS=--xla_backend_optimization_level=0
 
 .PHONY: run compare test test-slow lint notebooks benchmark
 
@@ -19,14 +21,13 @@ compare: $(VENV)/.run
 	$(BIN)/python main.py --workdir=runs/quick --config=configs/quick.py \
 	  --mode=compare $(ARGS)
 
-# These tests spend their time compiling, so LLVM is told to hurry.
 test: $(VENV)/.dev
-	XLA_FLAGS=--xla_backend_optimization_level=0 \
-	  $(PYTEST) -n 2 --dist loadfile $(TESTS) $(ARGS)
+	$(HURRY) $(PYTEST) -n 2 --dist loadfile -m 'not slow' $(TESTS) $(ARGS)
 
-# Notebooks, installs, kills, several hosts, resident memory.
+# The longer tests; then notebooks, installs, kills, hosts and resident memory.
 test-slow: $(VENV)/.dev
-	$(PYTEST) -n 2 tests/slow/*_check.py $(ARGS)
+	$(HURRY) $(PYTEST) -n 2 --dist loadfile -m slow $(TESTS) $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal tests/slow/*_check.py $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -39,6 +40,7 @@ notebooks: $(VENV)/.dev
 benchmark: $(VENV)/.run
 	$(BIN)/python -m pip install -q $(PIP_FLAGS) -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.conv
 	$(BIN)/python -m benchmarks.transformer
 	$(BIN)/python -m benchmarks.waiting
 

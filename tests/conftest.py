@@ -23,6 +23,10 @@ if 'level=0' in os.environ.get('XLA_FLAGS', '') and (
   os.environ['XLA_FLAGS'] += ' --xla_cpu_use_fusion_emitters=false'
 
 
+def pytest_configure(config):
+  config.addinivalue_line('markers', 'slow: left to `make test-slow`')
+
+
 @pytest.fixture(scope='session', autouse=True)
 def _compile_once(tmp_path_factory):
   """Many tests build the same programs anew; compile each of them once."""

@@ -30,7 +30,8 @@ def test_the_readmes_lines_train_a_model(capsys):
   assert second < first
 
 
-@pytest.mark.parametrize('graph_updates', ['true', 'false'])
+@pytest.mark.parametrize(
+    'graph_updates', ['true', pytest.param('false', marks=pytest.mark.slow)])
 def test_recipes_equal_the_whole_batch(graph_updates):
   """Some of them need several devices, hence the subprocess."""
   blocks = helpers.code_blocks('docs/recipes.md', 'python')

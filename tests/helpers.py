@@ -28,6 +28,7 @@ from gradaccum.run import _snapshot
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
 ALL = ['none', *SPLITTING]
+HURRY = '--xla_backend_optimization_level=0'  # As XLA_FLAGS.
 
 
 def make_config(dataset, **overrides):

@@ -17,6 +17,8 @@ from helpers import gradients
 from helpers import linear_loss
 from helpers import Weight
 
+pytestmark = pytest.mark.slow
+
 SGD = optax.sgd(1.0)
 every = pytest.mark.parametrize('name', helpers.ALL)
 splitting = pytest.mark.parametrize('name', helpers.SPLITTING)

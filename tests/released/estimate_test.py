@@ -17,6 +17,8 @@ from gradaccum.run import budget
 import helpers
 import train
 
+pytestmark = pytest.mark.slow
+
 CNN = nnx.eval_shape(lambda: models.CNN(nnx.Rngs(0)))
 MLP = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0)))
 ADAM = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(1e-3))

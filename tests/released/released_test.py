@@ -76,13 +76,15 @@ def stored_config(path):
   return ConfigDict(stored | {'resume': True, 'max_updates': -1})
 
 
-@pytest.mark.parametrize('name', ['plain', 'lr[0.1]'])
+@pytest.mark.parametrize(
+    'name', ['plain', pytest.param('lr[0.1]', marks=pytest.mark.slow)])
 def test_its_workdirs_load_and_resume_to_the_same_weights(release, name):
   assert workdir.load_model(name).dense2.bias[...].any()
   train.train_and_evaluate(stored_config(release / name), name)
   assert_ends_as_the_release_did(release, name)
 
 
+@pytest.mark.slow
 def test_its_main_train_and_configs_run_over_todays_package(release):
   (release / 'gradaccum').symlink_to(helpers.ROOT / 'gradaccum')
   run = functools.partial(
@@ -97,6 +99,7 @@ def test_its_main_train_and_configs_run_over_todays_package(release):
 
 @pytest.mark.parametrize(
     'page', ['optax', 'memory', 'how-it-works', 'reference'])
+@pytest.mark.slow
 def test_its_doc_snippets_run(release, page, capsys, monkeypatch):
   shutil.copytree('plain', 'runs/quick')
   shutil.copy(accumulation.__file__, release / 'accumulation.py')

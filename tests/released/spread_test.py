@@ -16,6 +16,8 @@ from gradaccum.mnist import models
 import helpers
 import train
 
+pytestmark = pytest.mark.slow
+
 SGD = optax.sgd(0.05)
 
 

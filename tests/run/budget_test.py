@@ -15,6 +15,7 @@ from helpers import make_config
 import train
 
 
+@pytest.mark.slow
 def test_limit_picks_the_smallest_k_that_fits(tiny, tmp_path, capsys):
   config = make_config(
       tiny, batch_size=64, accum_steps=7, trace_every=0, max_updates=0)

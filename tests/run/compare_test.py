@@ -4,6 +4,7 @@ import json
 
 from flax import nnx
 import jax
+import pytest
 
 from gradaccum import run as runs
 from gradaccum.run import compare
@@ -32,6 +33,7 @@ def run(tiny, path, fork, **overrides):
   return rows
 
 
+@pytest.mark.slow
 def test_two_sweeps(tiny, tmp_path, capsys):
   (tmp_path / 'metrics.jsonl').write_text('of a training run')
   (tmp_path / 'compare.json').write_text('earlier')
@@ -77,6 +79,7 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
   assert 'more than rounding. BatchNorm' in out
 
 
+@pytest.mark.slow
 def test_the_released_function_compares_the_released_strategies(tiny, tmp_path):
   config = make_config(tiny, batch_size=1, accum_steps=1)
   rows = compare.run(

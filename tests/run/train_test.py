@@ -169,6 +169,7 @@ def test_nothing_compiles_after_the_first_epoch(tiny, tmp_path, monkeypatch):
   assert at_each_test[2] == at_each_test[0] > 0
 
 
+@pytest.mark.slow
 def test_other_options_and_a_batch_larger_than_the_data(
     tiny, tmp_path, capsys, monkeypatch):
   monkeypatch.setitem(sys.modules, 'tensorboardX', None)

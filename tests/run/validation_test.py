@@ -75,6 +75,7 @@ def test_every_key_is_checked():
     ('--wrkdir=x', 'wrkdir'),
     ('--process_id=1', '--coordinator_address'),
     ('accum_steps=2', '--config.KEY=VALUE')])
+@pytest.mark.slow
 def test_bad_flags(tmp_path, flag, message):
   result = helpers.python(
       'main.py', f'--workdir={tmp_path}/run', '--config=quick', flag,
@@ -99,12 +100,14 @@ def test_nested_keys_and_tuples_follow_their_defaults(tmp_path):
   assert config.mine.to_dict() == {'old': (3, 4), 'new': 2}
 
 
+@pytest.mark.slow
 def test_help_lists_every_key_with_its_meaning():
   out = helpers.python('main.py', '--help', check=False).stdout
   for key in validation.KEYS:
     assert re.search(rf'--config.{key}=\S+: \w', out), key
 
 
+@pytest.mark.slow
 def test_an_old_config_file_with_an_argument(tiny, tmp_path):
   (tmp_path / 'mine.py').write_text(
       'import ml_collections\n'

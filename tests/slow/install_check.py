@@ -15,7 +15,9 @@ from helpers import shell
 
 # Flax's root configuration turns warnings into errors.
 FLAX_PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]\n'
-HURRY = 'XLA_FLAGS=--xla_backend_optimization_level=0'
+# For time's sake, the long tests of what others also touch run only once in CI.
+MOST = ('-k "not (slow or exactness_test or cases_test or property_test or '
+        'fork_test or budget_test or compare_test)"')
 SHORT = '--config=quick --config.max_updates=1 --config.trace_every=0'
 
 
@@ -24,7 +26,7 @@ def test_wheel_and_git_installs(repository, tmp_path):
   shell(f'{sys.executable} -m venv env', tmp_path)
   for source in 'dist/*.whl', f'git+file://{repository}':
     shell('env/bin/pip uninstall -qy gradaccum', tmp_path)
-    shell(f'env/bin/pip install -q {source}', tmp_path)
+    shell(f'env/bin/pip install -q --no-compile {source}', tmp_path)
     [packages] = tmp_path.glob('env/lib/*/site-packages')
     [record] = packages.glob('gradaccum-*.dist-info/RECORD')
     tops = {re.split('[/-]', line)[0] for line in record.read_text().split()}
@@ -52,7 +54,8 @@ def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
   pytest_ = 'JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest examples/gradaccum'
   for archive in example.glob('tests/released/*.zip'):
     archive.unlink()
-  assert ' skipped' in shell(f'{HURRY} {pytest_}', tmp_path)
+  assert ' skipped' in shell(
+      f'XLA_FLAGS={helpers.HURRY} {pytest_} {MOST}', tmp_path)
   shutil.copytree(repository, example, dirs_exist_ok=True)  # The whole folder.
   out = shell(f'{pytest_} -k "sum_is_divided or test_bad_config"', tmp_path)
   assert f'rootdir: {tmp_path}\n' in out

@@ -21,7 +21,7 @@ def test_commands(repository):
       for line in block.replace('\\\n', '').splitlines()
       if not ELSEWHERE.search(line)]
   assert commands[0].startswith('make run')
-  shell(commands[0], repository)
+  shell(f'PIP_FLAGS=--no-compile {commands[0]}', repository)
   workdir = repository / 'runs' / 'quick'
   assert helpers.lines(workdir / 'metrics.jsonl')[-1]['test_accuracy'] >= 0.95
 
@@ -29,7 +29,8 @@ def test_commands(repository):
     if 'main.py' in command and 'compare' not in command:
       command = command.partition('  #')[0]
       command += ' --config.dataset=sample --config.max_updates=2'
-    shell(f'. .venv/bin/activate\n{command}', repository)
+    shell(f'. .venv/bin/activate\nexport XLA_FLAGS={helpers.HURRY}\n{command}',
+          repository)
   rows = json.loads((workdir / 'compare.json').read_text())
   assert max(row['max_param_diff'] for row in rows) < 1e-5
 
@@ -55,7 +56,7 @@ def test_the_fork(repository):
   helpers.python('-c', make_data, cwd=repository)
   [commands] = helpers.code_blocks('docs/forking.md', 'sh')
   out = shell(
-      'export XLA_FLAGS=--xla_backend_optimization_level=0\n'
+      f'export XLA_FLAGS={helpers.HURRY}\n'
       + commands.replace('python', sys.executable), repository)
   out = ' '.join(out.split())
   assert 'Resuming after update 10' in out and 'stock dropout' in out

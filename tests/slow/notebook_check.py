@@ -15,7 +15,7 @@ import pytest
 HERE = pathlib.Path(__file__).parent
 NOTEBOOKS = sorted(HERE.parents[1].glob('notebooks/*.ipynb'))
 PINS = HERE / 'colab-pins.txt'
-CORE = ('tests/gradient_test.py tests/steps_test.py tests/cases_test.py '
+CORE = ('tests/gradient_test.py tests/steps_test.py tests/like_flax_test.py '
         'tests/sharding_test.py tests/exactness_test.py tests/docs_test.py '
         'tests/old_jax_test.py tests/measure')
 TUTORIAL = HERE.parents[1] / 'notebooks/gradient_accumulation.ipynb'
@@ -178,7 +178,8 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   assert len(after - before) == 4, after - before
   shell(f'env/bin/pip install -q -c {PINS} pytest', tmp_path)
   shell('XLA_FLAGS=--xla_backend_optimization_level=0 '
-        f'{tmp_path}/env/bin/python -m pytest -q {CORE}', repository)
+        f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
+        repository)
 
 
 def read_shortened(path):

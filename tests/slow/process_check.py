@@ -88,7 +88,8 @@ def two_hosts(config, path):
     port = probe.getsockname()[1]
   return [
       launch(config, path / f'host{i}', '--num_processes=2',
-             f'--process_id={i}', f'--coordinator_address=127.0.0.1:{port}')
+             f'--process_id={i}', f'--coordinator_address=127.0.0.1:{port}',
+             XLA_FLAGS=helpers.HURRY)
       for i in range(2)]
 
 

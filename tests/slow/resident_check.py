@@ -56,11 +56,11 @@ def watch(limit):
   print(json.dumps([str(report), resident('VmHWM') - before]))
 
 
-def in_a_fresh_process(name):
+def in_a_fresh_process(name, **env):
   if sys.platform != 'linux':
     pytest.skip('reads /proc')
   return json.loads(helpers.python(
-      __file__, name, JAX_PLATFORMS='cpu',
+      __file__, name, JAX_PLATFORMS='cpu', **env,
       PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}').stdout)
 
 
@@ -74,7 +74,9 @@ def test_prediction_is_within_a_fifth_of_reality(name):
 @pytest.mark.parametrize('limit, outcome', [
     (900, 'gradients match'), (600, 'Skipped the whole batch')])
 def test_watch_stays_within_its_limit(limit, outcome):
-  text, growth = in_a_fresh_process(str(limit))
+  # By default glibc keeps freed arrays of this size: 170 to 330 MiB of them.
+  text, growth = in_a_fresh_process(
+      str(limit), MALLOC_MMAP_THRESHOLD_='1000000')
   print(f'{text}\nIt grew by {growth / 2**20:.0f} MiB.')
   assert growth < limit * 2**20 and outcome in text
 
