@@ -61,7 +61,7 @@ def watch(
     sizes, weight = split.sizes, weight or _trace.by_gradient(split.grads)
     del split
     notes.append(f"{_report.MEMORY_NOTE} No optimizer's state is counted.")
-  weight = weight or _trace.by_shape(replay.weights)
+  weight = weight or _choose_weight(replay, batches[0], notes)
   before = float(_trace.read(replay.weights, weight))
 
   rows, grads = _accumulate(replay, batches, weight, learning_rate, notes)
@@ -82,6 +82,8 @@ def watch(
       whole = superbatch if k else jax.tree.map(
           lambda *xs: jnp.concatenate(xs), *batches)
       _compare(report, replay, whole, grads)
+    if not report.rows[-1].get('whole_batch'):
+      notes.append('To compare with a whole batch, pass fewer rows.')
 
   if picture:
     report.plot().savefig(picture)
@@ -123,17 +125,34 @@ def _prepare(
       memory.nbytes((weights, state, frozen, batches)), limit_mb)
 
 
+def _gradients_fit(replay: _replay.Replay) -> bool:
+  """Says whether there is room for a gradient and an accumulator."""
+  need = replay.resident + 2 * _sizing.accumulator_bytes(replay.weights)
+  return need <= _sizing.room(replay.limit_mb) + _SLACK
+
+
+def _choose_weight(
+    replay: _replay.Replay, batch: Tree, notes: list[str]
+) -> str:
+  """Returns the weight with the largest gradient in this micro-batch."""
+  if not _gradients_fit(replay):
+    notes.append('The weight shown is a guess. Choose another with weight=.')
+    return _trace.by_shape(replay.weights)
+  _, (grads, _, _), _ = jax.jit(gradient.micro_step)(
+      replay.forward, replay.weights, replay.state, batch)
+  return _trace.by_gradient(grads)
+
+
 def _accumulate(
     replay: _replay.Replay, batches: list[Tree], weight: str, rate: float,
     notes: list[str],
 ) -> tuple[list[_trace.Row], Tree]:
   """Runs the update. Returns its rows, and the mean of all the gradients."""
   name, weights, others = weight.partition('[')[0], replay.weights, {}
-  need = replay.resident + 2 * _sizing.accumulator_bytes(weights)
-  if need > _sizing.room(replay.limit_mb) + _SLACK:
+  if not _gradients_fit(replay):
     notes.append(
-        f'Skipped the whole batch, and all gradients but those of {name}: they '
-        f'need {need / memory.MIB:,.0f} MiB or more, which is over the limit.')
+        f'Skipped the whole batch, and all gradients but those of {name}: two '
+        'more copies of the weights are over the limit.')
     weights = {name: weights[name]}
     others = {key: x for key, x in replay.weights.items() if key != name}
 

@@ -136,9 +136,22 @@ def test_what_is_over_the_limit_is_skipped(report):
   limited = watch(loss_fn, network(), X, 4, memory_limit_mb=limit)
   assert limited.difference is None and limited.rows[0]['bytes_before']
   assert re.search('Skipped the whole batch.*memory_limit_mb', str(limited))
+  assert 'fewer rows' in str(limited) and 'fewer rows' not in str(report)
   limited = watch(loss_fn, network(), X, 4, memory_limit_mb=0.01)
   assert limited.rows[0]['bytes_before'] is None
   assert limited.rows[0]['grad_norm'] == report.rows[0]['grad_norm']
+
+
+@pytest.mark.parametrize('limit', [0, 1e-6])
+def test_it_follows_the_largest_gradient_even_without_the_replay(limit):
+  weights = {'idle': jnp.ones(2), 'busy': jnp.ones(3)}
+
+  def loss(weights, x):
+    return (x * weights['busy'][1]).sum(), len(x), ()
+
+  report = watch(loss, weights, jnp.ones(4), 2, memory_limit_mb=limit)
+  assert report.weight == 'busy[1]'
+  assert (report.rows[0]['bytes_before'] is None) == bool(limit)
 
 
 def test_a_whole_batch_that_runs_out_of_memory_is_skipped_but_a_bug_shows():
