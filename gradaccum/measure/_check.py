@@ -129,8 +129,8 @@ def diagnose(
 
 
 def bytes_to_diagnose(numbers: int, k: int) -> int:
-  """It holds about 13 results in float64, and 4 copies of the fit's sample."""
-  return 8 * (13 * numbers + 4 * min(k * numbers, _MOST_NUMBERS))
+  """About 13 results in float64, and 5 of the fit's sample, with LAPACK's."""
+  return 8 * (13 * numbers + 5 * min(k * numbers, _MOST_NUMBERS))
 
 
 class _NoComparison(Exception):
