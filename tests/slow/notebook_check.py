@@ -136,8 +136,10 @@ def test_the_tutorial_is_stored_with_the_code_that_train_py_has():
 
 
 def test_in_tree_mode_the_tutorial_runs_and_fails_wrong_answers(monkeypatch):
+  from helpers import HURRY
+
   monkeypatch.setenv('NNX_GRAPH_UPDATES', 'false')
-  monkeypatch.setenv('XLA_FLAGS', '--xla_backend_optimization_level=0')
+  monkeypatch.setenv('XLA_FLAGS', HURRY)
   notebook = read_shortened(TUTORIAL)
   notebook.cells = [
       cell for cell in notebook.cells if not re.search(SLOW, cell.source)]
@@ -152,6 +154,7 @@ def test_in_tree_mode_the_tutorial_runs_and_fails_wrong_answers(monkeypatch):
 
 
 def test_on_colabs_versions(repository, tmp_path, monkeypatch):
+  from helpers import HURRY
   from helpers import shell
 
   python = os.environ.get('COLAB_PYTHON') or shutil.which('python3.13')
@@ -177,7 +180,7 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   assert before <= after, 'The set-up cell moved a pin.'
   assert len(after - before) == 4, after - before
   shell(f'env/bin/pip install -q -c {PINS} pytest', tmp_path)
-  shell('XLA_FLAGS=--xla_backend_optimization_level=0 '
+  shell(f'XLA_FLAGS={HURRY} '
         f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
         repository)
 
