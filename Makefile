@@ -26,8 +26,8 @@ test: $(VENV)/.dev
 
 # The longer tests; then notebooks, installs, kills, hosts and resident memory.
 test-slow: $(VENV)/.dev
-	$(HURRY) $(PYTEST) -n 2 --dist loadfile -m slow $(TESTS) $(ARGS)
-	$(PYTEST) -n 2 --dist worksteal tests/slow/*_check.py $(ARGS)
+	$(HURRY) $(PYTEST) -n 2 --dist loadfile -m slow --ignore tests/slow $(TESTS) $(ARGS)
+	$(PYTEST) -n 2 --dist worksteal tests/slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -35,14 +35,13 @@ lint: $(VENV)/.dev
 
 # Runs the notebooks and stores their outputs.
 notebooks: $(VENV)/.dev
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/slow/notebook_check.py
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/slow/notebook_test.py
 
 benchmark: $(VENV)/.run
 	$(BIN)/python -m pip install -q $(PIP_FLAGS) -r benchmarks/requirements.txt
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.conv
 	$(BIN)/python -m benchmarks.transformer
-	$(BIN)/python -m benchmarks.waiting
 
 $(BASE):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradaccum needs Python 3.11 or newer: make PYTHON=python3.11")'

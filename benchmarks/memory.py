@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradaccum.measure import _sizing
 from gradaccum.measure import memory
+from gradaccum.measure import sizing
 from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
+from gradaccum.run import budget
 import train
 
 ROWS = 32
@@ -56,8 +56,8 @@ def ours(
   update, tx = train.strategies(tx, k)[name]
   if not donate:  # Only the outermost `jit` has a say.
     update = nnx.jit(update, static_argnums=(3, 4))
-  optimizer = _sizing.abstract_optimizer(model, tx)
-  return _budget.size(update, model, optimizer, data.blank_batch(rows), k).peak
+  optimizer = sizing.abstract_optimizer(model, tx)
+  return budget.size(update, model, optimizer, data.blank_batch(rows), k).peak
 
 
 def plain(

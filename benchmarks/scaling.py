@@ -17,7 +17,7 @@ import jax
 from configs import quick
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
+from gradaccum.run import budget
 from gradaccum.run import logs
 import train
 
@@ -43,7 +43,7 @@ def compile_seconds(k: int) -> float:
   jax.clear_caches()
   start = time.perf_counter()
   train.scan_update.lower(
-      model, optimizer, data.blank_batch(32 * k), k, _budget.unobserved
+      model, optimizer, data.blank_batch(32 * k), k, budget.unobserved
   ).compile()
   return time.perf_counter() - start
 

@@ -31,7 +31,7 @@ from configs import default
 from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
+from gradaccum.run import budget
 from gradaccum.run import logs
 import train
 
@@ -102,7 +102,7 @@ def stock(split: data.Split, name: str) -> Turn:
   update, _ = train.strategies(tx, K).get(name, (microbatch, tx))
 
   def work() -> nnx.Module:
-    update(model, optimizer, batch, K, _budget.unobserved)
+    update(model, optimizer, batch, K, budget.unobserved)
     return model
 
   return timed(work, BATCH)

@@ -1,34 +1,33 @@
-"""Gradient accumulation in Flax: `value_and_grad`, `plan`, `watch`, checks."""
+"""Gradient accumulation in Flax, and tools to size, watch and check it."""
 
 import importlib
 from typing import Any, TYPE_CHECKING
 
-from gradaccum import _moved
-from gradaccum import _old_jax
+from gradaccum import old_jax
 
 if TYPE_CHECKING:
-  from gradaccum._conv import quick_conv
-  from gradaccum.gradient import value_and_grad
-  from gradaccum.measure._check import check
-  from gradaccum.measure._check import check_training
-  from gradaccum.measure._plan import plan
-  from gradaccum.measure._watch import watch
+  from gradaccum.checks import check as check
+  from gradaccum.checks import check_training as check_training
+  from gradaccum.conv import quick_conv as quick_conv
+  from gradaccum.gradient import value_and_grad as value_and_grad
+  from gradaccum.measure.plan import plan as plan
+  from gradaccum.measure.watch import watch as watch
 
-__all__ = [
-    'check', 'check_training', 'plan', 'quick_conv', 'value_and_grad', 'watch']
 _HOMES = {
-    'value_and_grad': 'gradient', 'quick_conv': '_conv',
-    'watch': 'measure._watch', 'plan': 'measure._plan',
-    'check': 'measure._check', 'check_training': 'measure._check'}
+    'check': 'checks',
+    'check_training': 'checks',
+    'plan': 'measure.plan',
+    'quick_conv': 'conv',
+    'value_and_grad': 'gradient',
+    'watch': 'measure.watch',
+}
+__all__ = list(_HOMES)
 
-_moved.install()
-_old_jax.guard()
+old_jax.guard()
 
 
 def __getattr__(name: str) -> Any:
-  """Imports on first use, as JAX and Flax take seconds to load."""
-  if name in _HOMES:
-    return getattr(importlib.import_module(f'{__name__}.{_HOMES[name]}'), name)
-  if name in _moved.HOMES:
-    return importlib.import_module(f'{__name__}.{name}')
-  raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+  """Imports on first use, so that the checks work where JAX is absent."""
+  if name not in _HOMES:
+    raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
+  return getattr(importlib.import_module(f'{__name__}.{_HOMES[name]}'), name)

@@ -46,7 +46,7 @@ def value_and_grad(
   axes = frozenset(() if axis_name is None else jax.tree.leaves(axis_name))
 
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
-    flat = _Flat(model, args, wrt)
+    flat = Flat(model, args, wrt)
     trace = functools.partial(_trace, loss_fn, flat, axes, in_place)
 
     # Unless each device has weights of its own, JAX sums over the devices in
@@ -125,7 +125,7 @@ def stream(superbatch: Any) -> Iterator[Any]:
 # The model, as a list of arrays.
 
 
-class _Flat:
+class Flat:
   """The `arrays` of a model and its arguments. The first `trained` train."""
 
   def __init__(self, model: Any, args: tuple, wrt: Any) -> None:
@@ -217,7 +217,7 @@ def _zeros(weights: list, gradients: int = 1) -> _Total:
   return _Total(loss, count, grads)
 
 
-def _step(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
+def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
           arrays: list, total: _Total, batch: Any) -> Any:
   """Returns the arrays as `loss_fn` left them, its count, the total and aux."""
   weights, others = arrays[:flat.trained], arrays[flat.trained:]
@@ -339,7 +339,7 @@ class _Program:
   replaced: tuple[int, ...]  # Those that it never reads, and reshapes.
 
 
-def _trace(loss_fn: Callable, flat: _Flat, axes: frozenset, in_place: bool,
+def _trace(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
            *inputs: Any) -> tuple[_Program, list]:
   """Returns the program, and the arrays that `loss_fn` closes over."""
   closed, shapes = jax.make_jaxpr(  # JAX has no stale trace of a new lambda.

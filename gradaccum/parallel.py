@@ -17,12 +17,10 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 import numpy as np
 
-from gradaccum import _moved
 from gradaccum.errors import InputError
 
 Tree = Any
 _AXIS = 'devices'
-__getattr__ = _moved.forward(__name__, spread='spread')
 
 
 @functools.cache  # The same function again is traced once.

@@ -11,8 +11,8 @@ import gradaccum
 from gradaccum.measure import memory
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
-from gradaccum.run import _tracer
+from gradaccum.run import budget
+from gradaccum.run import diagnostics
 import helpers
 import train
 
@@ -39,7 +39,8 @@ def lowered(function, *args):
 @pytest.mark.parametrize('name', helpers.ALL)
 def test_every_update_lowers(stock, name, traced):
   steps = helpers.Steps(name, train.loss_fn, SGD, 2, stock)
-  observe = _tracer.Tracer(stock, 10).observe if traced else _budget.unobserved
+  observe = (
+      diagnostics.Tracer(stock, 10).observe if traced else budget.unobserved)
   graphdef, state = nnx.split((steps.model, steps.optimizer))
 
   def update(state, batch):
@@ -83,7 +84,7 @@ def test_a_tpus_temporaries_are_counted(tiny, tmp_path, monkeypatch, capsys):
 
 def test_a_gpu_keeps_no_temporaries_apart(monkeypatch):
   pretend(monkeypatch, peak_bytes_in_use=3 * GIB, peak_bytes_reserved=0)
-  [line] = _budget.describe_device_peaks()
+  [line] = budget.describe_device_peaks()
   assert 'the device: 3,072.00 MiB' in line and 'reserved' not in line
 
 

@@ -1,8 +1,7 @@
 """Mistakes from public bug reports, each cut down to arithmetic.
 
-Each runs through train.py's steps and, as 'old scan' and so on, through the
-released strategies. Others are in parallel_test.py, gradient_test.py,
-sharding_test.py and the recipes, which docs_test.py runs.
+Each runs through train.py's steps. Others are in parallel_test.py,
+gradient_test.py, sharding_test.py and the recipes, which docs_test.py runs.
 """
 
 from flax import nnx
@@ -16,8 +15,8 @@ from pytest import approx
 from gradaccum import run as runs
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
-from gradaccum.run import _tracer
+from gradaccum.run import budget
+from gradaccum.run import diagnostics
 from helpers import ALL
 from helpers import gradients
 from helpers import linear_loss
@@ -26,12 +25,11 @@ from helpers import moves
 from helpers import SPLITTING
 from helpers import Steps
 from helpers import Weight
-from helpers import with_released
 import train
 
 SGD = optax.sgd(1.0)
-every = pytest.mark.parametrize('name', with_released(ALL))
-splitting = pytest.mark.parametrize('name', with_released(SPLITTING))
+every = pytest.mark.parametrize('name', ALL)
+splitting = pytest.mark.parametrize('name', SPLITTING)
 
 
 def plain_moves(tx, grads):
@@ -117,7 +115,7 @@ def test_logged_norms(name):
     return (g @ model.w[...]).sum(), len(g), ()
 
   steps = Steps(name, loss_fn, SGD, 2, Weight([0.0] * 4))
-  tracer = _tracer.Tracer(steps.model, 4)
+  tracer = diagnostics.Tracer(steps.model, 4)
   result = steps(np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]), tracer.observe)
   first, second = tracer.rows(result, steps.optimizer, 1, {})
   assert [first['grad_norm'], second['grad_norm']] == [5, 5]
@@ -225,7 +223,7 @@ def test_programs_do_not_grow_with_k(name):
 
     def run(state):
       pair = nnx.merge(graphdef, state, copy=True)
-      steps.update(*pair, gradients([1] * k), k, _budget.unobserved)
+      steps.update(*pair, gradients([1] * k), k, budget.unobserved)
 
     calls = [x.params.get('jaxpr') for x in jax.make_jaxpr(run)(state).eqns]
     return max(str(call).count(' = ') for call in set(calls))

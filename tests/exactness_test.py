@@ -11,7 +11,7 @@ import pytest
 
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _tracer
+from gradaccum.run import diagnostics
 from helpers import gap
 from helpers import make_config
 from helpers import SPLITTING
@@ -47,7 +47,7 @@ def test_strategies_agree_at_every_point_of_an_epoch():
   for batch in digits(4 * 128 + 96, 128):
     whole = after('none', 1, model, batch)
     assert gap(whole, model) > 1e-3
-    for name in *SPLITTING, 'old scan':
+    for name in SPLITTING:
       assert gap(after(name, 4, model, batch), whole) < 1e-6, name
     model = whole
 
@@ -106,7 +106,7 @@ def test_batchnorm_is_ghost_batch_norm_and_never_sees_padding():
 def test_tracing_leaves_the_weights_alone_and_tells_the_truth(name):
   model, batch = first_model(), next(digits(100, 128))
   steps = Steps(name, train.loss_fn, SGD, 4, model)
-  tracer = _tracer.Tracer(steps.model, 10)
+  tracer = diagnostics.Tracer(steps.model, 10)
   result = steps(batch, tracer.observe)
   assert gap(steps.model, after(name, 4, model, batch)) == 0
 

@@ -18,12 +18,10 @@ import numpy as np
 import pytest
 
 from configs import default
-from gradaccum._released import _adapter
-from gradaccum._released import accumulation
-from gradaccum.measure import _trace
+from gradaccum.measure import record
 from gradaccum.mnist import models
-from gradaccum.run import _budget
-from gradaccum.run import _snapshot
+from gradaccum.run import budget
+from gradaccum.run import snapshot as _snapshot
 
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
@@ -128,21 +126,14 @@ def fork(**replaced):
 
 
 @functools.cache
-def _strategies(loss_fn, released):
-  if released:
-    return _adapter.strategies(loss_fn, accumulation.STRATEGIES)
+def _strategies(loss_fn):
   return fork(loss_fn=loss_fn).strategies
 
 
 @functools.cache  # The same optimizer again compiles nothing.
 def strategy(name, loss_fn, tx, k):
-  """Returns train.py's update and optimizer; for 'old scan', the released."""
-  old, _, name = name.rpartition(' ')
-  return _strategies(loss_fn, bool(old))(tx, k)[name]
-
-
-def with_released(names):
-  return [*names, *(f'old {name}' for name in names)]
+  """Returns train.py's update and optimizer."""
+  return _strategies(loss_fn)(tx, k)[name]
 
 
 class Steps:
@@ -154,11 +145,11 @@ class Steps:
     self.k, self.model = k, nnx.merge(graphdef, jax.tree.map(jnp.copy, state))
     self.optimizer = nnx.Optimizer(self.model, tx, wrt=nnx.Param)
 
-  def __call__(self, superbatch, observe=_budget.unobserved):
+  def __call__(self, superbatch, observe=budget.unobserved):
     """Makes one update. Returns `(scores, seen)` for each micro-step."""
     result = self.update(
         self.model, self.optimizer, superbatch, self.k, observe)
-    return result if isinstance(result, list) else _trace.unstack(result)
+    return result if isinstance(result, list) else record.unstack(result)
 
   @property
   def state(self):
@@ -167,7 +158,7 @@ class Steps:
         _snapshot.take(self.model, self.optimizer, 0)))
 
   def size(self, superbatch):
-    return _budget.size(
+    return budget.size(
         self.update, self.model, self.optimizer, superbatch, self.k)
 
 

@@ -12,7 +12,7 @@ from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
+from gradaccum.run import budget
 from gradaccum.run import validation
 import helpers
 import train
@@ -28,7 +28,7 @@ def program(name, model, optimizer, batch):
 
   def run(state, batch):
     pair = nnx.merge(graphdef, state, copy=True)
-    update(*pair, batch, k, _budget.unobserved)
+    update(*pair, batch, k, budget.unobserved)
     return nnx.state(pair)
 
   batch = jax.tree.map(lambda x: x[:rows], batch)

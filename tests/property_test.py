@@ -56,8 +56,7 @@ def test_updates_equal_the_whole_batchs(k, rows, links, draw):
         reference_gradient(params, *batch), opt_state, params)
     params = optax.apply_updates(params, change)
 
-  old = draw.draw(st.sampled_from(helpers.ALL))
-  for name in *helpers.ALL, f'old {old}':
+  for name in helpers.ALL:
     steps = helpers.Steps(name, loss_fn, tx, k, model)
     for batch in batches:
       steps(batch)

@@ -7,11 +7,9 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import gradaccum
-from gradaccum import accumulation
 from gradaccum import gradient
 from gradaccum.measure import memory
 import helpers
@@ -31,7 +29,7 @@ def shares(tree):
 
 def measure(kind):
   mesh = jax.make_mesh((4,), ('x',), axis_types=(kind,))
-  model, tx = helpers.Weight(np.eye(256)), optax.adam(0.1)
+  model = helpers.Weight(np.eye(256))
   whole = nnx.grad(lambda m: loss_fn(m, X)[0] / 16)(model)
   result = {'shares': [], 'gaps': []}
   with jax.set_mesh(mesh):
@@ -49,22 +47,6 @@ def measure(kind):
       result['shares'] += shares(grads)
       result['gaps'].append(helpers.gap(grads, whole))
 
-    def jit(function):
-      def call(*args):
-        outputs = accumulation.donating_jit(function)(*args)
-        result['shares'] += shares(outputs)
-        return outputs
-      return call
-
-    for strategy in accumulation.STRATEGIES.values():
-      state = accumulation.init(model, tx)
-      result['shares'] += shares(state)
-      strategy(loss_fn, tx, 2, jit=jit)(state, X)
-
-    size = memory.estimate(model, loss_fn, tx, X, 4)
-    result['parts'] = [size.params, size.optimizer_state, size.accumulator]
-    result['peaks'] = size.peak, helpers.xla_peak(
-        accumulation.scan(loss_fn, tx, 4), accumulation.init(model, tx), X)
     result['gaps'].append(gradaccum.watch(loss_fn, model, X, 4).difference)
   return result
 
@@ -182,13 +164,8 @@ def test_gradients_are_the_whole_batchs(seen):
   assert len(seen['gaps']) == 5 and max(seen['gaps']) < 1e-6
 
 
-def test_weights_moments_and_accumulator_stay_sharded(seen):
-  assert len(seen['shares']) > 40 and set(seen['shares']) == {0.25}
-
-
-def test_the_estimate_is_for_one_device(seen):
-  assert seen['parts'] == pytest.approx([SIZE / 4, SIZE / 2, SIZE / 4], abs=8)
-  assert seen['peaks'][0] == pytest.approx(seen['peaks'][1], rel=0.05)
+def test_gradients_stay_sharded(seen):
+  assert len(seen['shares']) == 3 and set(seen['shares']) == {0.25}
 
 
 def test_devices_share_a_sharded_batch_and_keep_its_rows(everything):

@@ -8,15 +8,12 @@ from flax import nnx
 import jax
 import numpy as np
 
-from gradaccum import _moved
-
 MIB = 2**20
 Tree = Any
-__getattr__ = _moved.forward(__name__, Metered='memory', estimate='memory')
 
 
 @dataclasses.dataclass(frozen=True)
-class Footprint:
+class Parts:
   """Bytes on one device. None means that the back end does not say."""
 
   params: int

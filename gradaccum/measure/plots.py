@@ -1,8 +1,136 @@
 """Pictures of one update: its gradients and its memory."""
 
-from gradaccum.measure._plots import breakdown as breakdown
-from gradaccum.measure._plots import memory_over_time as memory_over_time
-from gradaccum.measure._plots import panels as panels
-from gradaccum.measure._plots import Rows as Rows
-from gradaccum.measure._plots import STYLES as STYLES
-from gradaccum.measure._plots import update as update
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from matplotlib.figure import Figure
+import numpy as np
+
+from gradaccum.measure import memory
+from gradaccum.measure import tables
+
+# Okabe and Ito's palette, with a marker each so that colour is never needed.
+STYLES: dict[str, dict[str, Any]] = {
+    'none': {'color': '#000000', 'marker': 'x'},
+    'loop': {'color': '#009E73', 'marker': '^'},
+    'multisteps': {'color': '#D55E00', 'marker': 's'},
+    'scan': {'color': '#0072B2', 'marker': 'o'}}
+OTHER_STYLE: dict[str, Any] = {'color': '#CC79A7', 'marker': 'D'}  # A fork's.
+_FILLS = {
+    'params': '#444444', 'model_state': '#CC79A7', 'optimizer_state': '#999999',
+    'accumulator': '#F0E442', 'batch': '#FFFFFF', 'temporaries': '#CFE3F0'}
+Rows = Sequence[Mapping[str, Any]]
+
+
+def panels(rows: int, columns: int, height: float = 3.2) -> tuple[Figure, Any]:
+  """Returns a figure and its axes, without pyplot's global state."""
+  figure = Figure((10, height * rows), dpi=90, layout='constrained')
+  return figure, figure.subplots(rows, columns)
+
+
+def memory_over_time(rows: Rows) -> Figure:
+  """Draws k small teeth on the accumulator, and the whole batch's tall one."""
+  figure, axes = panels(1, 2)
+  _teeth(axes, rows)
+  legend(figure, axes[0])
+  return figure
+
+
+def update(rows: Rows, strategy: str) -> Figure:
+  """Draws the trace of one update, beside the whole batch if it was run."""
+  measured = rows[0].get('bytes_before') is not None
+  figure, grid = panels(1 + measured, 2)
+  norms, grads = grid.flat[:2]
+  x, whole = column(rows, 'micro_step'), rows[-1].get('whole_batch')
+  for axes, micro, mean in (
+      (norms, 'grad_norm', 'accum_norm'),
+      (grads, 'watched_grad', 'watched_mean')):
+    axes.bar(x, column(rows, micro), color='#CCCCCC', label='this micro-batch')
+    axes.plot(x, column(rows, mean), label='mean so far',
+              **STYLES.get(strategy, OTHER_STYLE))
+    if whole and whole[micro] is not None:
+      axes.axhline(whole[micro], color='black', ls='--', label='whole batch')
+    axes.set_xlabel('micro-step')
+    axes.locator_params('x', integer=True, min_n_ticks=1)
+  norms.set_ylabel('norm of the gradient')
+  grads.set_ylabel('gradient of the watched weight')
+  if measured:
+    _teeth(grid[1], rows)
+  legend(figure, norms, *grid.flat[2:3])
+  figure.suptitle(f'Update {rows[0]["update"]} under {strategy}')
+  return figure
+
+
+def breakdown(sizes: Mapping[str, Mapping[str, Any]]) -> Figure:
+  """Draws a stacked bar for each labelled `Parts`, given as a dict."""
+  figure, axes = panels(1, 1, height=1.3 + 0.4 * len(sizes))
+  stack(axes, sizes)
+  legend(figure, axes)
+  return figure
+
+
+def _teeth(pair: Any, rows: Rows) -> None:
+  k, whole = len(rows), rows[-1].get('whole_batch')
+  runs = [rows, [whole] if whole else []]
+  if rows[0].get('bytes_before') is None:
+    runs[0] = []
+  accumulator = rows[0]['accumulator_bytes'] / memory.MIB * (k > 1)
+  titles = f'{k} micro-batch{"es" * (k > 1)}', 'the whole batch at once'
+  top = 0.0
+  for axes, steps, title, held in zip(
+      pair, runs, titles, (accumulator, 0), strict=True):
+    axes.set(title=title, xticks=[], xlim=(0, 1),
+             ylabel='MiB observed in a replay',
+             xlabel='time: forward passes rise, backward passes fall')
+    if not steps:
+      axes.text(0.5, 0.5, 'not measured', ha='center', transform=axes.transAxes)
+      continue
+    before, forward, backward = (
+        column(steps, f'bytes_{when}') / memory.MIB
+        for when in ('before', 'after_forward', 'after_backward'))
+    y = np.column_stack([before, forward, backward]).ravel()
+    x = (np.arange(len(steps))[:, None] + [0, 0.45, 1]).ravel() / len(steps)
+    floor = before[0] - held
+    for low, high, part, label in (
+        (0, floor, 'optimizer_state', 'weights, state and batch'),
+        (floor, before[0], 'accumulator', 'accumulator'),
+        (before[0], y, 'temporaries', 'activations, then the gradient')):
+      axes.fill_between(x, low, high, color=_FILLS[part], lw=0, label=label)
+    axes.plot(x, y, color=STYLES['scan']['color'])
+    axes.annotate(
+        tables.mib(y.max() * memory.MIB),
+        (x[y.argmax()], y.max()), (0, 3), textcoords='offset points',
+        ha='center' if x[y.argmax()] > 0.1 else 'left')
+    top = max(top, y.max())
+    if peak := max(row.get('peak_bytes') or 0 for row in steps) / memory.MIB:
+      axes.axhline(peak, color='black', ls=':', label="compiled peak (XLA's)")
+      top = max(top, peak)
+  for axes in pair:
+    axes.set_ylim(0, 1.12 * top or 1)
+
+
+def column(rows: Rows, key: str) -> np.ndarray:
+  return np.array([row[key] for row in rows], float)  # None becomes NaN.
+
+
+def stack(axes: Any, sizes: Mapping[str, Mapping[str, Any]]) -> None:
+  rows, left = list(sizes.values()), np.zeros(len(sizes))
+  for part, label in tables.PARTS.items():
+    width = np.nan_to_num(column(rows, part)) / memory.MIB
+    if width.any():
+      bars = axes.barh(
+          list(sizes), width, left=left, label=label, color=_FILLS[part],
+          edgecolor='black', linewidth=0.5)
+      left += width
+  axes.bar_label(
+      bars, [tables.mib(row['peak'], '') for row in rows], padding=3, size=8)
+  axes.set(xlabel="peak memory by XLA's estimate (MiB)",
+           xlim=(0, 1.15 * left.max()))
+  axes.invert_yaxis()
+
+
+def legend(figure: Figure, *axes: Any) -> None:
+  handles = [x for one in axes for x in one.get_legend_handles_labels()[0]]
+  figure.legend(
+      handles=handles, loc='outside lower center', ncols=6, frameon=False,
+      fontsize=9, columnspacing=1)

@@ -19,7 +19,7 @@ def mib(size: int | None, unit: str = ' MiB') -> str:
   return f'{size / memory.MIB:,.2f}{unit}'
 
 
-def parts(size: memory.Footprint) -> str:
+def parts(size: memory.Parts) -> str:
   return ', '.join(
       f'{label} {mib(getattr(size, name))}' for name, label in PARTS.items()
       if getattr(size, name))

@@ -14,13 +14,9 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from gradaccum import _moved
 from gradaccum.errors import choose
 from gradaccum.errors import InputError
 from gradaccum.mnist import cpu_conv
-
-__getattr__ = _moved.forward(
-    __name__, init_state='models', abstract_state='models')
 
 
 @contextlib.contextmanager

@@ -20,7 +20,7 @@ import tensorstore as ts
 
 from gradaccum.errors import DivergedError
 from gradaccum.errors import InputError
-from gradaccum.run import _snapshot
+from gradaccum.run import snapshot as _snapshot
 
 Arrays = dict[str, np.ndarray]
 State = Any  # A `Snapshot`, or any named tuple that has its fields.

@@ -10,13 +10,13 @@ from typing import Any
 from matplotlib import ticker
 from matplotlib.figure import Figure
 
-from gradaccum.measure import _plots as plots
 from gradaccum.measure import memory
-from gradaccum.measure._plots import OTHER_STYLE
-from gradaccum.measure._plots import panels
-from gradaccum.measure._plots import Rows
-from gradaccum.measure._plots import STYLES
-from gradaccum.run import _compare
+from gradaccum.measure import plots
+from gradaccum.measure.plots import OTHER_STYLE
+from gradaccum.measure.plots import panels
+from gradaccum.measure.plots import Rows
+from gradaccum.measure.plots import STYLES
+from gradaccum.run import compare
 from gradaccum.run import logs
 
 
@@ -51,7 +51,7 @@ def curves(workdirs: Sequence[str | pathlib.Path]) -> Figure:
 def sweeps(rows: Rows) -> Figure:
   """Draws compare.json: a column per sweep; peak, its parts, and speed."""
   figure, grid = panels(3, 2)
-  titles = _compare.SWEEPS
+  titles = compare.SWEEPS
   for (peak, parts, speed), sweep in zip(grid.T, titles, strict=True):
     chosen = [row for row in rows if row['sweep'] == sweep]
     ks = sorted({row['accum_steps'] for row in chosen})

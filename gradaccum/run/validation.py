@@ -10,13 +10,12 @@ from typing import Any
 import jax
 from ml_collections import ConfigDict
 
-from gradaccum import _moved
 from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.errors import suggest
-from gradaccum.measure import _sizing
+from gradaccum.measure import sizing
 from gradaccum.mnist import data
-from gradaccum.run import _workdir
+from gradaccum.run import workdir as _workdir
 
 _CHOICES = {
     'accumulation': ('none', 'loop', 'multisteps', 'scan'),
@@ -41,7 +40,6 @@ _NUMBERS: dict[str, tuple[Callable, float, float]] = {
     'memory_limit_mb': (float, 0, math.inf),
 }
 KEYS = (*_CHOICES, *_NUMBERS, 'dataset', 'resume')
-__getattr__ = _moved.forward(__name__, check_keys='training')
 
 
 def check(
@@ -85,7 +83,7 @@ def check(
 
 def valid_ks(batch_size: int) -> list[int]:
   """Returns each k that splits the batch evenly, over the devices too."""
-  return _sizing.divisors(batch_size // jax.device_count())
+  return sizing.divisors(batch_size // jax.device_count())
 
 
 def nearest_k(batch_size: int, k: int) -> int:

@@ -13,7 +13,7 @@ from pytest import approx
 
 from gradaccum import check
 from gradaccum import check_training
-from gradaccum.measure import _check
+from gradaccum import checks
 import helpers
 
 RNG = np.random.default_rng(0)
@@ -206,13 +206,13 @@ def clipped(loop, limit):
 
 
 @pytest.mark.parametrize('rate', [1e-3, 1e-4])
-def test_29_weights_in_place_of_their_change(rate):
+def test_weights_in_place_of_their_change(rate):
   report = check(stepped(never_divided, rate), EVEN, 4)
   assert not report and 'after minus before' in report.text
   assert check(stepped(mean_of_means, rate), EVEN, 4)
 
 
-def test_29_when_the_last_micro_batch_is_padding():
+def test_when_the_last_micro_batch_is_padding():
   def loop(batch, k):
     real = [summed(*p) / p[1].sum() for p in pieces(batch, k) if p[1].any()]
     return sum(real) if real else np.nan * W
@@ -220,7 +220,7 @@ def test_29_when_the_last_micro_batch_is_padding():
   assert not check(stepped(loop, 1e-5), (X, np.arange(16) < 12), 4)
 
 
-def test_29_with_one_weight():
+def test_with_one_weight():
   def loop(g, k):
     return np.float32(1 - 1e-3 * sum(x.mean() for x in np.split(g, k)))
 
@@ -262,7 +262,7 @@ def test_one_weight_that_is_clipped_early_is_not_called_coupled():
   assert check(loop, np.array([12, -8]), 2).cause == 'unknown'
 
 
-def test_30_a_pass_says_what_clipping_hides():
+def test_a_pass_says_what_clipping_hides():
   report = check(clipped(never_divided, 1), EVEN, 4)
   assert report and 'seems to be clipped' in report.text
   assert 'k times too large' in report.text
@@ -273,7 +273,7 @@ def test_30_a_pass_says_what_clipping_hides():
   assert report and 'seems to be clipped' in report.text
 
 
-def test_31_the_same_error_at_every_k_needs_a_reference():
+def test_the_same_error_at_every_k_needs_a_reference():
   def loop(batch, k):
     return {'w': right(batch, k)['w'] * 18 / 26}
 
@@ -288,7 +288,7 @@ def test_any_other_reference_fails(reference):
   assert not check(right, UNEVEN, 4, reference=reference)
 
 
-def test_32_a_small_array_that_is_wrong_is_named():
+def test_a_small_array_that_is_wrong_is_named():
   def loop(batch, k):
     last = means(batch, k)[-1][0] / k
     return {'dense': mean_of_means(batch, k), 'norm': {'scale': 1e-5 * last}}
@@ -327,7 +327,7 @@ def test_a_scalar_in_the_batch_is_refused_by_name():
 
 
 def test_the_file_works_alone_with_only_numpy(tmp_path):
-  shutil.copy(helpers.ROOT / 'gradaccum/measure/_check.py', tmp_path / 'one.py')
+  shutil.copy(helpers.ROOT / 'gradaccum/checks.py', tmp_path / 'one.py')
   code = (
       'import sys, numpy, one\n'
       'loop = lambda g, k: {"w": [k * g["g"].mean()]}\n'
@@ -360,7 +360,7 @@ def one_weight_loop(bug=None, momentum=0, rate=lambda step: 1):
 @pytest.mark.parametrize('bug, cause', [
     (None, None), ('sum', 'first_update'), ('never cleared', 'later_updates'),
     ('dropped', 'remainder'), ('over k', 'remainder')])
-def test_33_training_says_where_it_first_departs(data, bug, cause):
+def test_training_says_where_it_first_departs(data, bug, cause):
   assert check_training(one_weight_loop(bug), data, 1, 4).cause == cause
 
 
@@ -403,8 +403,8 @@ def test_the_search_for_a_cause_takes_the_memory_that_it_asks_for(k):
     return sum(np.tanh(x[g[:2 * k]].mean(0)) for g in groups) / len(groups)
 
   tracemalloc.start()
-  verdict = _check.diagnose(run, np.split(np.arange(2 * k), k))
+  verdict = checks.diagnose(run, np.split(np.arange(2 * k), k))
   _, peak = tracemalloc.get_traced_memory()
   tracemalloc.stop()
   assert not verdict
-  assert 0.5 < peak / _check.bytes_to_diagnose(20_000, k) < 1.1
+  assert 0.5 < peak / checks.bytes_to_diagnose(20_000, k) < 1.1

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradaccum.measure import _trace as trace
+from gradaccum.measure import record as trace
 
 
 def rows(rng, counts):

@@ -2,12 +2,10 @@
 
   python tests/released/make_fixture.py COMMIT
 
-The archive holds the commit's main.py, train.py, configs and docs; api.json;
-and stopped workdirs, each with the weights that the commit resumed it to.
+The archive holds the commit's main.py, train.py, configs and docs; and stopped
+workdirs, each with the weights and metrics of the same run, unbroken.
 """
 
-import importlib
-import json
 import os
 import pathlib
 import shutil
@@ -18,44 +16,29 @@ import tempfile
 import jax.numpy as jnp
 import numpy as np
 
-import surface
-
 RUNS = {
     'plain': {},
-    'lr[0.1]': {  # 43d93a8 could save here, but not load.
+    'lr[0.1]': {  # Orbax reads brackets in a path as a pattern.
         'accumulation': 'multisteps', 'norm': 'batch', 'dropout_rate': 0.2,
         'weight_decay': 0.01, 'clip_norm': 1.0}}
 
 
-def write_api(out):
-  files = [*pathlib.Path().glob('*.py'), *pathlib.Path().glob('[gc]*/**/*.py')]
-  api = {}
-  for path in sorted(files):
-    parts = [part for part in path.with_suffix('').parts if part != '__init__']
-    if not any(part.startswith('_') for part in parts):
-      module = importlib.import_module('.'.join(parts))
-      api[module.__name__] = dict(
-          entry for name in surface.defined_names(module)
-          for entry in surface.describe(name, getattr(module, name)))
-  (out / 'api.json').write_text(json.dumps(api))
-
-
 def write_runs(out):
   from configs import default
-  from gradaccum import data
-  from gradaccum import models
+  from gradaccum.mnist import data
+  from gradaccum.run import checkpoints
   import train
 
-  def mostly_zeros(config, *_, create=models.create):
+  def mostly_zeros(*args, create=train.create_model):
     """Units whose weights are 0 stay 0, so the checkpoints pack small."""
-    model = create(config)
+    model = create(*args)
     for layer in model.conv1, model.conv2, model.dense1:
       inputs, outputs = np.indices(layer.kernel.shape)[-2:]
       kept = (inputs % 64 < 4) & (outputs < 6)
       layer.kernel[...] = jnp.where(kept, 3 * layer.kernel[...], 0)
     return model
 
-  models.create = train.create_model = mostly_zeros
+  train.create_model = mostly_zeros
   os.chdir(out)
   with np.load(data.SAMPLE) as sample:
     np.savez('digits.npz', **{name: x[:40] for name, x in sample.items()})
@@ -66,8 +49,7 @@ def write_runs(out):
         trace_every=2, **overrides)
     with tempfile.TemporaryDirectory() as unbroken:
       train.train_and_evaluate(config, unbroken)
-      arrays = importlib.import_module('gradaccum.checkpoints').load(
-          pathlib.Path(unbroken, 'checkpoints'))
+      arrays = checkpoints.load(pathlib.Path(unbroken, 'checkpoints'))
       np.savez(f'{name}.npz', **arrays)
       shutil.copy(f'{unbroken}/metrics.jsonl', f'{name}.jsonl')
     config.max_updates = 2
@@ -86,13 +68,11 @@ def main(commit):
         ['git', 'archive', '-o', f'{folder}/source.tar', commit], check=True)
     shutil.unpack_archive(f'{folder}/source.tar', source)
     for name in 'configs', 'docs':
-      shutil.copytree(
-          source / name, out / name, ignore=shutil.ignore_patterns('*.png'))
-    for name in 'main.py', 'train.py':
+      shutil.copytree(source / name, out / name)
+    for name in 'main.py', 'train.py', 'README.md':
       shutil.copy(source / name, out)
     os.chdir(source)
     sys.path.insert(0, str(source))
-    write_api(out)
     write_runs(out)
     shutil.make_archive(here / commit, 'zip', out)
 

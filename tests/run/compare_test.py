@@ -7,7 +7,6 @@ import jax
 import pytest
 
 from gradaccum import run as runs
-from gradaccum.run import compare
 import helpers
 from helpers import make_config
 import train
@@ -77,12 +76,3 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
   assert out.count("won't fit") == unfit < len(rows)
   assert max(row['peak'] for row in rows) > 0.2 * 2**20
   assert 'more than rounding. BatchNorm' in out
-
-
-@pytest.mark.slow
-def test_the_released_function_compares_the_released_strategies(tiny, tmp_path):
-  config = make_config(tiny, batch_size=1, accum_steps=1)
-  rows = compare.run(
-      config, tmp_path, train.loss_fn, train.create_optimizer, Linear)
-  assert {row['accumulation'] for row in rows} == set(helpers.ALL)
-  assert 0 < max(row['max_param_diff'] for row in rows) < 1e-6

@@ -1,4 +1,4 @@
-"""The first edits that people make. slow/manual_check.py has the docs' own."""
+"""The first edits that people make. slow/manual_test.py has the docs' own."""
 
 import re
 

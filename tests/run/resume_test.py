@@ -1,4 +1,4 @@
-"""Stopping and resuming. Real kills are in slow/process_check.py."""
+"""Stopping and resuming. Real kills are in slow/process_test.py."""
 
 import errno
 import json
@@ -14,10 +14,10 @@ import pytest
 from gradaccum.errors import DivergedError
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
-from gradaccum.run import _workdir
 from gradaccum.run import checkpoints
 from gradaccum.run import interrupts
 from gradaccum.run import logs
+from gradaccum.run import workdir as _workdir
 import helpers
 from helpers import gap
 from helpers import make_config

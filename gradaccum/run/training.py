@@ -13,20 +13,21 @@ from ml_collections import ConfigDict
 import optax
 
 from gradaccum.errors import choose
-from gradaccum.measure import _replay
-from gradaccum.measure import _report
-from gradaccum.measure import _sizing
 from gradaccum.measure import memory
+from gradaccum.measure import replay as _replay
+from gradaccum.measure import report as _report
+from gradaccum.measure import room
+from gradaccum.measure import sizing
 from gradaccum.measure import tables
 from gradaccum.measure.memory import Tree
 from gradaccum.mnist import data
-from gradaccum.run import _budget
-from gradaccum.run import _journal
-from gradaccum.run import _snapshot
-from gradaccum.run import _tracer
-from gradaccum.run import _workdir
+from gradaccum.run import budget
+from gradaccum.run import diagnostics
 from gradaccum.run import interrupts
+from gradaccum.run import journal as _journal
+from gradaccum.run import snapshot as _snapshot
 from gradaccum.run import validation
+from gradaccum.run import workdir as _workdir
 from gradaccum.run.logs import say
 
 
@@ -60,7 +61,7 @@ class Run:
   ) -> None:
     self.config, self._path = config, path
     self._defaults, self._stack = defaults, stack
-    self._splits = self._train_set, self.test_set = _budget.load_data(config)
+    self._splits = self._train_set, self.test_set = budget.load_data(config)
     self.image_shape, self.num_classes = _workdir.sizes_of(self._splits)
     self._plan = data.Plan(config, len(self._train_set))
     self.updates_per_epoch = self._plan.per_epoch
@@ -77,23 +78,23 @@ class Run:
     """
     config = self.config
     self._model, self._tx, self._strategies = model, tx, strategies
-    self._tracer = _tracer.Tracer(model, self.num_classes)
+    self._tracer = diagnostics.Tracer(model, self.num_classes)
 
-    def size(k: int, traced: bool) -> memory.Footprint:
+    def size(k: int, traced: bool) -> memory.Parts:
       update, tx = strategies(self.watched(self._tx), k)[config.accumulation]
-      optimizer = _sizing.abstract_optimizer(model, tx)
+      optimizer = sizing.abstract_optimizer(model, tx)
       return self._size(update, optimizer, k, traced)
 
     choose(config, 'accumulation', **strategies(tx, 1))
     if config.memory_limit_mb:
-      held = memory.nbytes((model, _sizing.abstract_optimizer(model, tx)))
+      held = memory.nbytes((model, sizing.abstract_optimizer(model, tx)))
       weights = nnx.state(model, nnx.Param)
-      config.accum_steps = _budget.choose_k(config, size, weights, held)
+      config.accum_steps = budget.choose_k(config, size, weights, held)
     return config.accum_steps
 
   def watched(self, tx: optax.GradientTransformation) -> Any:
     """Returns the same optimizer. The table shows the gradient it was given."""
-    return _tracer.watched(tx)
+    return diagnostics.watched(tx)
 
   def start(
       self, model: nnx.Module, optimizer: nnx.Optimizer, update: Callable,
@@ -136,14 +137,14 @@ class Run:
           self._loss_fn, superbatch, config.accum_steps, self._footprint,
           config.memory_limit_mb, explain=n == 1)
     if traced:
-      _tracer.swap(self._optimizer, _replay.zeros(tracer.blanks()))
+      diagnostics.swap(self._optimizer, _replay.zeros(tracer.blanks()))
 
     if traced in self._compiled:
       self._journal.sums.start_clock()
     else:  # The call will compile first, so `log` starts the clock.
       self._pause()
       self._compiled.add(traced)
-    return tracer.observe if traced else _budget.unobserved
+    return tracer.observe if traced else budget.unobserved
 
   def log(self, result: Tree) -> None:
     """Takes what an update returned: `(scores, seen)` for each micro-step.
@@ -153,7 +154,7 @@ class Run:
     journal, optimizer = self._journal, self._optimizer
     journal.sums.start_clock()
     traced = self._is_traced(journal.updates + 1)
-    given = _tracer.swap(optimizer, {}) if traced else {}
+    given = diagnostics.swap(optimizer, {}) if traced else {}
     scores = [x for x, _ in result] if isinstance(result, list) else result[0]
     journal.add(scores, (self._model, optimizer))
     if not traced:
@@ -196,17 +197,17 @@ class Run:
   def _size(
       self, update: Callable, optimizer: nnx.Optimizer, k: int,
       traced: bool = False, rows: int = 0,
-  ) -> memory.Footprint:
+  ) -> memory.Parts:
     batch = data.blank_batch(rows or self.config.batch_size, self.image_shape)
-    observe: Callable = _budget.unobserved
+    observe: Callable = budget.unobserved
     if traced:
       optimizer, observe = nnx.clone(optimizer), self._tracer.observe
-      _tracer.swap(optimizer, jax.eval_shape(
+      diagnostics.swap(optimizer, jax.eval_shape(
           _replay.zeros, self._tracer.blanks()))
-    return _budget.size(update, self._model, optimizer, batch, k, observe)
+    return budget.size(update, self._model, optimizer, batch, k, observe)
 
   @functools.cached_property
-  def _traced_footprint(self) -> memory.Footprint:
+  def _traced_footprint(self) -> memory.Parts:
     return self._size(
         self._update, self._optimizer, self.config.accum_steps, traced=True)
 
@@ -215,7 +216,7 @@ class Run:
     tracer, limit = self._tracer, self.config.memory_limit_mb
     # Tracing adds a few copies of the weights: only near the edge is it sized.
     most = (self._footprint.peak or 0) + 4 * self._footprint.params
-    tight = most > _sizing.room(limit)
+    tight = most > room.available(limit)
 
     if jax.process_count() > 1:  # They could disagree about what fits.
       tracer.notes.append('Skipped observing the memory, and the whole batch: '
@@ -229,8 +230,8 @@ class Run:
     else:
       tracer.compares = True
 
-    with _sizing.if_it_fits('tracing', tracer.notes):
-      _sizing.require((self._traced_footprint.peak or 0) if tight else 0, limit)
+    with room.if_it_fits('tracing', tracer.notes):
+      room.require((self._traced_footprint.peak or 0) if tight else 0, limit)
       return True
     say(tables.prose(tracer.notes[-1]))
     return False
@@ -265,18 +266,18 @@ class Run:
     config, ours = self.config, self._footprint
 
     @functools.cache
-    def baseline(rows: int) -> memory.Footprint:
+    def baseline(rows: int) -> memory.Parts:
       options = self._strategies(self._tx, 1)
       if config.accumulation == 'none':
         return ours
       if 'none' in options:
-        with _sizing.if_it_fits('a baseline', []):  # It reads "unavailable".
+        with room.if_it_fits('a baseline', []):  # It reads "unavailable".
           update, tx = options['none']
-          optimizer = _sizing.abstract_optimizer(self._model, tx)
+          optimizer = sizing.abstract_optimizer(self._model, tx)
           return self._size(update, optimizer, 1, rows=rows)
-      return _budget.unknown(ours)
+      return budget.unknown(ours)
 
-    self._journal.finish(*_budget.summary(
+    self._journal.finish(*budget.summary(
         config, ours, baseline(config.batch_size),
         baseline(config.batch_size // config.accum_steps),
         self._traced_footprint if self._tracing else None))

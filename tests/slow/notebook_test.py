@@ -12,6 +12,8 @@ import nbclient
 import nbformat
 import pytest
 
+pytestmark = pytest.mark.slow
+
 HERE = pathlib.Path(__file__).parent
 NOTEBOOKS = sorted(HERE.parents[1].glob('notebooks/*.ipynb'))
 PINS = HERE / 'colab-pins.txt'

@@ -6,8 +6,12 @@ Installing them is the one thing here that uses the package index.
 import re
 import sys
 
+import pytest
+
 import helpers
 from helpers import shell
+
+pytestmark = pytest.mark.slow
 
 PAGE = 'docs/checking.md'
 

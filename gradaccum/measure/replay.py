@@ -15,11 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from gradaccum import checks
 from gradaccum import gradient
-from gradaccum.measure import _check
-from gradaccum.measure import _sizing
-from gradaccum.measure import _trace
 from gradaccum.measure import memory
+from gradaccum.measure import record
+from gradaccum.measure import room
+from gradaccum.measure import sizing
 from gradaccum.measure.memory import Tree
 
 FIELDS = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
@@ -65,7 +66,7 @@ class Replay:
       beside: bytes that take room meanwhile, but are not to be measured.
     """
     accumulates = accumulates or len(batches) > 1
-    held = accumulates * _sizing.accumulator_bytes(self.weights)
+    held = accumulates * sizing.accumulator_bytes(self.weights)
     for batch in {_shapes(batch): batch for batch in batches}.values():
       self._require_room(batch, held + beside)
 
@@ -103,28 +104,28 @@ class Replay:
 
   def explain(
       self, superbatch: Tree, rows: Sequence[int], notes: list[str]
-  ) -> _check.Verdict | None:
+  ) -> checks.Verdict | None:
     """Seeks why micro-batches of so many rows don't add up to the whole."""
 
     def run(groups: Sequence[np.ndarray]) -> Tree:
-      sums = self.run([_check.take(superbatch, group) for group in groups])
+      sums = self.run([checks.take(superbatch, group) for group in groups])
       return gradient.divide(sums.grads, jnp.asarray(sums.counted))
 
-    with _sizing.if_it_fits('the search for a cause', notes):
-      need = _check.bytes_to_diagnose(optax.tree.size(self.weights), len(rows))
+    with room.if_it_fits('the search for a cause', notes):
+      need = checks.bytes_to_diagnose(optax.tree.size(self.weights), len(rows))
       if need > min(
-          _sizing.free_on_host(), self.limit_mb * memory.MIB or math.inf):
+          room.free_on_host(), self.limit_mb * memory.MIB or math.inf):
         raise MemoryError(f'it needs about {need / memory.MIB:,.0f} MiB')
       ends = np.cumsum(rows)
-      return _check.diagnose(run, np.split(np.arange(ends[-1]), ends[:-1]))
+      return checks.diagnose(run, np.split(np.arange(ends[-1]), ends[:-1]))
     return None
 
   def _require_room(self, batch: Tree, beside: int) -> None:
     inputs = self.forward, self.weights, self.state, batch
     outputs = _forward_pass.eval_shape(inputs)
     held = self.resident + beside + memory.nbytes(outputs)
-    grads = _sizing.accumulator_bytes(self.weights)
-    _sizing.require(held + grads, self.limit_mb)  # Before anything compiles.
+    grads = sizing.accumulator_bytes(self.weights)
+    room.require(held + grads, self.limit_mb)  # Before anything compiles.
 
     # Both calls below reuse these compilations.
     forward = _forward_pass.lower(inputs).compile()
@@ -137,25 +138,25 @@ class Replay:
     if sizes := [x for x in (
         forward.memory_analysis(), backward.memory_analysis()) if x]:
       working = max(x.temp_size_in_bytes for x in sizes)
-      _sizing.require(held + grads + working, self.limit_mb)
+      room.require(held + grads + working, self.limit_mb)
 
 
 def difference(grads: Tree, whole: Tree, count: float) -> float | None:
   """Returns how far a mean gradient is from `whole / count`, over its norm."""
   pairs = zip(*map(_on_host, (grads, whole)), strict=True)
   gap = _norm(ours - theirs / (count or 1) for ours, theirs in pairs)
-  return _trace.ratio(gap * abs(count), _norm(_on_host(whole)))
+  return record.ratio(gap * abs(count), _norm(_on_host(whole)))
 
 
-def compare(grads: Tree, whole: Sums, count: float, weight: str) -> _trace.Row:
+def compare(grads: Tree, whole: Sums, count: float, weight: str) -> record.Row:
   """Returns what the last row of a trace says of the whole batch."""
-  watched = float(_trace.read(whole.grads, weight))
+  watched = float(record.read(whole.grads, weight))
   return {
       'difference': difference(grads, whole.grads, count),
       'whole_batch': {
-          'loss': _trace.ratio(whole.loss, count),
-          'grad_norm': _trace.ratio(_norm(_on_host(whole.grads)), count),
-          'watched_grad': _trace.ratio(watched, count), **whole.sizes[0]}}
+          'loss': record.ratio(whole.loss, count),
+          'grad_norm': record.ratio(_norm(_on_host(whole.grads)), count),
+          'watched_grad': record.ratio(watched, count), **whole.sizes[0]}}
 
 
 @jax.jit

@@ -16,18 +16,19 @@ import numpy as np
 
 from gradaccum.errors import choose
 from gradaccum.errors import InputError
-from gradaccum.measure import _sizing
 from gradaccum.measure import memory
+from gradaccum.measure import room
+from gradaccum.measure import sizing
 from gradaccum.measure.tables import grid
 from gradaccum.measure.tables import mib
 from gradaccum.measure.tables import PARTS
 from gradaccum.measure.tables import prose
 from gradaccum.mnist import data
-from gradaccum.run import _budget
-from gradaccum.run import _snapshot
-from gradaccum.run import _workdir
+from gradaccum.run import budget
 from gradaccum.run import logs
+from gradaccum.run import snapshot as _snapshot
 from gradaccum.run import validation
+from gradaccum.run import workdir as _workdir
 
 SWEEPS = {
     'batch': 'The batch fixed, k rising',
@@ -44,7 +45,7 @@ class _Trial:
   tx: Any
   batch: data.Batch
   k: int
-  size: memory.Footprint
+  size: memory.Parts
   fits: bool
   diff: float | None = None
   rates: list[float] = dataclasses.field(default_factory=list)
@@ -60,16 +61,12 @@ def sweep(
   """
   if jax.process_count() > 1:
     raise InputError("--mode=compare runs on one host. Drop the hosts' flags.")
-  if not hasattr(train, 'strategies'):  # A fork of an earlier release.
-    from gradaccum._released import _adapter
-
-    train = _adapter.as_train(train)
   k: Any = {**(defaults or {}), **config}.get('accum_steps')
   config = validation.check(config, workdir, defaults)
   config.accum_steps = int(k)  # Even under `none`, which would ignore it.
   config.schedule = 'constant'  # A warm-up would shrink the differences.
 
-  splits = _budget.load_data(config)
+  splits = budget.load_data(config)
   model = train.create_model(config, *_workdir.sizes_of(splits))
   tx = sgd = train.create_optimizer(config, 1)[0]
   # Adam and clipping are blind to scale, so they would hide a wrong division.
@@ -138,7 +135,7 @@ class _Bench:
       limit_mb: float,
   ) -> None:
     self._model, self._strategies = model, strategies
-    self._examples, self._room = examples, _sizing.room(limit_mb)
+    self._examples, self._room = examples, room.available(limit_mb)
 
   def prepare(
       self, keys: list[tuple], tx: Any, sgd: Any
@@ -153,7 +150,7 @@ class _Bench:
             update, checked = (trial.update, trial.tx) if sgd is tx else (
                 self._strategies(sgd, k)[name])
             model, optimizer = self._fresh(checked)
-            update(model, optimizer, trial.batch, k, _budget.unobserved)
+            update(model, optimizer, trial.batch, k, budget.unobserved)
             weights = jax.device_get(nnx.state(model, nnx.Param))
             if name == 'none':
               references = {rows: weights}
@@ -179,8 +176,8 @@ class _Bench:
     batch = next(data.batches(split, rows))
 
     update, tx = self._strategies(tx, k)[name]
-    optimizer = _sizing.abstract_optimizer(self._model, tx)
-    size = _budget.size(update, self._model, optimizer, batch, k)
+    optimizer = sizing.abstract_optimizer(self._model, tx)
+    size = budget.size(update, self._model, optimizer, batch, k)
     return _Trial(update, tx, batch, k, size, (size.peak or 0) <= self._room)
 
   def _fresh(self, tx: Any) -> tuple[nnx.Module, nnx.Optimizer]:
@@ -193,7 +190,7 @@ class _Bench:
 def _rate(trial: _Trial, model: nnx.Module, optimizer: nnx.Optimizer) -> float:
   examples, start = 0, time.perf_counter()
   while (seconds := time.perf_counter() - start) < _SECONDS_PER_TURN:
-    trial.update(model, optimizer, trial.batch, trial.k, _budget.unobserved)
+    trial.update(model, optimizer, trial.batch, trial.k, budget.unobserved)
     jax.block_until_ready(model)
     examples += len(trial.batch['label'])
   return examples / seconds
@@ -243,7 +240,7 @@ def sweeps(rows: Sequence[Mapping[str, Any]], stateful: bool = False) -> str:
             'depends on k. GroupNorm and LayerNorm do not.' if stateful else
             "A mistake in a step can do that, or a loss that is no sum over "
             "examples, or an accelerator's coarse matrix products.")))
-  text += _budget.describe_device_peaks()
+  text += budget.describe_device_peaks()
   return '\n'.join([*text, '', prose(_verdict(rows))])
 
 

@@ -9,14 +9,14 @@ import jax
 from jax.tree_util import Partial
 import optax
 
+from gradaccum import checks
 from gradaccum import gradient
 from gradaccum import parallel
-from gradaccum.measure import _check
-from gradaccum.measure import _replay
-from gradaccum.measure import _report
-from gradaccum.measure import _sizing
-from gradaccum.measure import _trace
 from gradaccum.measure import memory
+from gradaccum.measure import record
+from gradaccum.measure import replay as _replay
+from gradaccum.measure import report as _report
+from gradaccum.measure import room
 from gradaccum.measure.memory import Tree
 
 
@@ -34,7 +34,7 @@ def watched(tx: optax.GradientTransformation) -> optax.GradientTransformation:
       grads: Tree, state: _Watched, params: Tree = None, **extra: Any
   ) -> tuple[Tree, _Watched]:
     change, inner = tx.update(grads, state.inner, params, **extra)
-    arrays = _trace.named(grads)
+    arrays = record.named(grads)
     given = {name: arrays[name].astype(x.dtype)
              for name, x in state.given.items()}
     return change, _Watched(inner, given)
@@ -71,7 +71,7 @@ class Tracer:
 
   def __init__(self, model: nnx.Module, num_classes: int) -> None:
     self._model = model
-    self.weight = _trace.by_shape(self._weights(), num_classes)
+    self.weight = record.by_shape(self._weights(), num_classes)
     self.compares = False
     self.notes: list[str] = []
 
@@ -87,12 +87,12 @@ class Tracer:
     held, counters = accumulator, {}
     if isinstance(held, optax.MultiStepsState):
       # Or XLA may share this sum with MultiSteps' own, and round it otherwise.
-      sums = jax.lax.optimization_barrier(_trace.named(held.acc_grads))
-      accumulator = optax.tree.add(sums, _trace.named(grads))
+      sums = jax.lax.optimization_barrier(record.named(held.acc_grads))
+      accumulator = optax.tree.add(sums, record.named(grads))
       counters = {'before': _counters(held)}
     grads, accumulator = parallel.sum_over_devices((grads, accumulator))
     weights = nnx.state(model, nnx.Param)
-    return _trace.observe(weights, grads, accumulator, self.weight) | counters
+    return record.observe(weights, grads, accumulator, self.weight) | counters
 
   def blanks(self) -> dict[str, Any]:
     """Returns the arrays whose gradients the optimizer is to record."""
@@ -103,10 +103,10 @@ class Tracer:
   def rows(
       self, result: Tree, optimizer: nnx.Optimizer, update: int,
       given: dict[str, Any],
-  ) -> list[_trace.Row]:
+  ) -> list[record.Row]:
     """Returns a row per micro-step of the update that gave `result`."""
     steps = jax.device_get(result) if isinstance(result, list) else (
-        _trace.unstack(result))
+        record.unstack(result))
     if any(seen is None for _, seen in steps):
       raise TypeError('An update must return what `observe` gave it, beside '
                       'the scores of each micro-step. See docs/forking.md.')
@@ -117,16 +117,16 @@ class Tracer:
       found = [x.pop('before') | {'value': x['value']} for x in seen]
       last = jax.device_get(_counters(optimizer.opt_state))
       seen = list(map(operator.or_, seen, [*found[1:], last]))
-    rows = _trace.rows(seen, update, after)
+    rows = record.rows(seen, update, after)
     if given:  # Our own division would hide a mistake in the step's.
-      mean = float(_trace.read(given, self.weight))
-      rows[-1]['watched_mean'] = _trace.ratio(mean, 1)
+      mean = float(record.read(given, self.weight))
+      rows[-1]['watched_mean'] = record.ratio(mean, 1)
     return rows
 
   def rehearse(
       self, loss_fn: Callable, superbatch: Tree, k: int,
-      size: memory.Footprint, limit_mb: float, explain: bool,
-  ) -> Callable[[list[_trace.Row], Tree], _report.Report]:
+      size: memory.Parts, limit_mb: float, explain: bool,
+  ) -> Callable[[list[record.Row], Tree], _report.Report]:
     """Call it before an update, and its result with its rows and gradient."""
     parts: Any = nnx.split(self._model, nnx.Param, ...)
     graphdef, weights, state = parts
@@ -138,28 +138,28 @@ class Tracer:
     split = whole = verdict = None
 
     if jax.process_count() == 1:
-      with _sizing.if_it_fits('observing the memory', notes):
+      with room.if_it_fits('observing the memory', notes):
         split = replay.run(
             [jax.tree.map(operator.itemgetter(i), batches) for i in range(k)],
             accumulates=bool(size.accumulator))
         split = split._replace(grads=jax.device_get(split.grads))
     if self.compares:
-      with _sizing.if_it_fits('the whole batch', notes):
+      with room.if_it_fits('the whole batch', notes):
         whole = replay.run([superbatch])
         whole = whole._replace(grads=jax.device_get(whole.grads))
     if explain and split and whole:  # While the weights are still unchanged.
       mean = jax.tree.map(lambda x: x / (split.counted or 1), split.grads)
       gap = _replay.difference(mean, whole.grads, whole.counted)
-      if (gap or 0) > _check.FLOAT32:
+      if (gap or 0) > checks.FLOAT32:
         rows = len(jax.tree.leaves(superbatch)[0]) // k
         verdict = replay.explain(superbatch, [rows] * k, notes)
     sizes = split.sizes if split else []
 
-    def report(rows: list[_trace.Row], given: Tree) -> _report.Report:
+    def report(rows: list[record.Row], given: Tree) -> _report.Report:
       for row, observed in zip(rows, sizes, strict=False):
         row.update(observed)
       if whole and given:
-        sums = whole._replace(grads=_trace.named(whole.grads))
+        sums = whole._replace(grads=record.named(whole.grads))
         rows[-1].update(_replay.compare(given, sums, sums.counted, self.weight))
       return _report.Report(
           rows, self.weight, before, None, optax.tree.size(given), verdict)
@@ -167,10 +167,10 @@ class Tracer:
     return report
 
   def value(self) -> float:
-    return float(_trace.read(self._weights(), self.weight))
+    return float(record.read(self._weights(), self.weight))
 
   def _weights(self) -> dict[str, Any]:
-    return _trace.named(nnx.state(self._model, nnx.Param))
+    return record.named(nnx.state(self._model, nnx.Param))
 
 
 def _counters(state: optax.MultiStepsState) -> dict[str, Any]:

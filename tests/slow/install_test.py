@@ -13,6 +13,8 @@ import pytest
 import helpers
 from helpers import shell
 
+pytestmark = pytest.mark.slow
+
 # Flax's root configuration turns warnings into errors.
 FLAX_PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]\n'
 # For time's sake, the long tests of what others also touch run only once in CI.
@@ -65,7 +67,7 @@ def test_lowest_declared_versions(repository, tmp_path):
   if sys.version_info[:2] != (3, 11):
     pytest.skip('the lowest versions are those for Python 3.11')
   pins = (repository / 'requirements.txt').read_text().replace('>=', '==')
-  # The core runs on these versions of JAX and Flax in notebook_check.py.
+  # The core runs on these versions of JAX and Flax in notebook_test.py.
   tests = ' '.join(f'tests/{name}_test.py' for name in (
       'run/train', 'run/resume', 'mnist/download', 'mnist/data'))
   # This Matplotlib uses names that today's pyparsing has deprecated.

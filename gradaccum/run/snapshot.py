@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import optax
 
 from gradaccum import parallel
-from gradaccum.measure import _sizing
 from gradaccum.measure.memory import Tree
+from gradaccum.run import sizes as run_sizes
 
 
 class Snapshot(NamedTuple):
@@ -26,7 +26,7 @@ def take(
 ) -> Snapshot:
   """Returns a view of the arrays, which lasts until the next update."""
   weights, state = nnx.state(model, nnx.Param, ...)
-  opt_state = optimizer and jax.tree.leaves(_sizing.own_state(optimizer))
+  opt_state = optimizer and jax.tree.leaves(run_sizes.own_state(optimizer))
   return Snapshot(arrays(weights), arrays(state), opt_state, jnp.int32(updates))
 
 
@@ -40,7 +40,7 @@ def put_back(
   if optimizer is None:
     return
 
-  state = _like(_sizing.own_state(optimizer), snapshot.opt_state)
+  state = _like(run_sizes.own_state(optimizer), snapshot.opt_state)
   steps = snapshot.updates
   if isinstance(held := optimizer.opt_state, optax.MultiStepsState):
     updates = _like(held.gradient_step, snapshot.updates)

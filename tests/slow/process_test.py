@@ -17,6 +17,8 @@ from helpers import gap
 from helpers import make_config
 import train
 
+pytestmark = pytest.mark.slow
+
 
 def launch(config, path, *flags, **env):
   return subprocess.Popen(

@@ -20,9 +20,9 @@ from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _snapshot
 from gradaccum.run import checkpoints
 from gradaccum.run import logs
+from gradaccum.run import snapshot as _snapshot
 
 FORMAT_VERSION = 1
 # Checkpoints move first, so that a run half moved can't be resumed.

@@ -6,9 +6,9 @@ import io
 import math
 from typing import Any
 
-from gradaccum.measure import _check
+from gradaccum import checks
 from gradaccum.measure import tables
-from gradaccum.measure._trace import Row
+from gradaccum.measure.record import Row
 
 _MOST_ROWS, _AT_EACH_END = 16, 4
 MEMORY_NOTE = (
@@ -36,7 +36,7 @@ class Report:
   value_before: float
   rate: float | None
   gradients: int
-  verdict: _check.Verdict | None = None
+  verdict: checks.Verdict | None = None
   notes: list[str] = dataclasses.field(default_factory=list)
 
   @property
@@ -55,7 +55,7 @@ class Report:
     if self.difference is not None:
       lines.insert(0, (
           f"All {self.gradients:,} gradients match the whole batch's, to "
-          f'{self.difference:.0e}.' if self.difference <= _check.FLOAT32 else
+          f'{self.difference:.0e}.' if self.difference <= checks.FLOAT32 else
           f"The gradient differs from the whole batch's by "
           f'{self.difference:.2g} of its size.'))
     elif 'whole_batch' in self.rows[-1]:

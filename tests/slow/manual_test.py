@@ -4,11 +4,15 @@ import json
 import re
 import sys
 
+import pytest
+
 from gradaccum.mnist import data
 import helpers
 from helpers import shell
 
-# These run in install_check.py, or are this suite, or are timings.
+pytestmark = pytest.mark.slow
+
+# These run in install_test.py, or are this suite, or are timings.
 ELSEWHERE = re.compile(
     r'make (test|benchmark|notebooks)|benchmarks|FLAX|FLAGS|cuda|tpu')
 FORKED = 'train.py', 'configs/default.py'

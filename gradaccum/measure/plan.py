@@ -12,9 +12,9 @@ import numpy as np
 import optax
 
 from gradaccum import gradient
-from gradaccum.measure import _report
-from gradaccum.measure import _sizing
 from gradaccum.measure import memory
+from gradaccum.measure import report as _report
+from gradaccum.measure import sizing
 from gradaccum.measure import tables
 from gradaccum.measure.memory import Tree
 from gradaccum.measure.tables import mib
@@ -88,13 +88,13 @@ def plan(
 
   def row(method: str, k: int) -> dict[str, Any]:
     donated = peak(method, k, True)
-    size = _sizing.with_peak(steps.parts(method, k), donated, donated)
+    size = sizing.with_peak(steps.parts(method, k), donated, donated)
     return {
         'method': method, 'k': k, 'examples': steps.rows // k, **vars(size),
         'peak_not_donated': peak(method, k, False)}
 
   if limit:
-    k = _sizing.smallest_fit(
+    k = sizing.smallest_fit(
         ks, lambda k: peak('scan', k, True) or math.inf, limit, held,
         parts['accumulator'])
     shown = [k or ks[-1]]
@@ -113,8 +113,8 @@ class _Steps:
       superbatch: Tree, args: tuple, wrt: Any,
   ) -> None:
     self._loss_fn, self._tx, self._wrt = loss_fn, tx, wrt
-    self._weights = _sizing.trained(model, wrt)
-    self._model = model if _sizing.is_nnx(model) else self._weights
+    self._weights = sizing.trained(model, wrt)
+    self._model = model if sizing.is_nnx(model) else self._weights
     self._superbatch, self._args = superbatch, args
     # This refuses a superbatch that no k could split.
     jax.eval_shape(functools.partial(gradient.split, k=1), superbatch)
@@ -124,7 +124,7 @@ class _Steps:
     """Returns each k that leaves every device a whole number of rows."""
     x = jax.tree.leaves(self._superbatch)[0]
     layout = getattr(x, 'sharding', None)
-    return _sizing.divisors(
+    return sizing.divisors(
         layout.shard_shape(x.shape)[0] if layout else self.rows)
 
   def parts(self, method: str, k: int) -> dict[str, int]:
@@ -135,7 +135,7 @@ class _Steps:
         'params': weights,
         'model_state': memory.nbytes((self._model, self._arrays())) - weights,
         'optimizer_state': memory.nbytes(self._optimizer(self._tx)),
-        'accumulator': accumulates * _sizing.accumulator_bytes(self._weights),
+        'accumulator': accumulates * sizing.accumulator_bytes(self._weights),
         'batch': memory.nbytes(self._batch(method, k))}
 
   def build(self, method: str, k: int, donate: bool) -> tuple[Any, tuple]:
@@ -167,11 +167,11 @@ class _Steps:
 
   def _optimizer(self, tx: Any) -> Tree:
     """Returns an `nnx.Optimizer` or, for a plain pytree, Optax's state."""
-    if _sizing.is_nnx(self._model):
-      shapes = _sizing.abstract_optimizer(self._model, tx, self._wrt)
+    if sizing.is_nnx(self._model):
+      shapes = sizing.abstract_optimizer(self._model, tx, self._wrt)
     else:
       shapes = jax.eval_shape(tx.init, self._weights)
-    return _sizing.sharded_like(shapes, self._weights)
+    return sizing.sharded_like(shapes, self._weights)
 
   def _batch(self, method: str, k: int) -> Tree:
     rows = self.rows // k if method == 'multisteps' else self.rows

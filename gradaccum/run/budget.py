@@ -12,12 +12,14 @@ from ml_collections import ConfigDict
 
 from gradaccum import parallel
 from gradaccum.errors import InputError
-from gradaccum.measure import _sizing
 from gradaccum.measure import memory
+from gradaccum.measure import room
+from gradaccum.measure import sizing
 from gradaccum.measure import tables
-from gradaccum.measure.memory import Footprint
+from gradaccum.measure.memory import Parts
 from gradaccum.measure.tables import mib
 from gradaccum.mnist import data
+from gradaccum.run import sizes as run_sizes
 from gradaccum.run import validation
 from gradaccum.run.logs import say
 
@@ -29,9 +31,9 @@ def unobserved(*_: Any) -> None:
 def size(
     update: Callable, model: nnx.Module, optimizer: nnx.Optimizer,
     superbatch: data.Batch, k: int, observe: Callable = unobserved,
-) -> Footprint:
+) -> Parts:
   """Returns what an update needs on one of this run's devices."""
-  return _sizing.footprint(
+  return run_sizes.footprint(
       update, model, optimizer, superbatch, k, observe,
       parallel.replicate_shapes)
 
@@ -41,7 +43,7 @@ def load_data(config: ConfigDict) -> tuple[data.Split, data.Split]:
   train_set, test_set = data.load(config.dataset)
   batch = data.blank_batch(config.batch_size, train_set.images.shape[1:])
   # It is there twice while it is padded, or copied to a device.
-  need, free = 2 * memory.nbytes(batch), _sizing.free_on_host()
+  need, free = 2 * memory.nbytes(batch), room.free_on_host()
   with parallel.together():
     if need > free:
       raise InputError(
@@ -52,7 +54,7 @@ def load_data(config: ConfigDict) -> tuple[data.Split, data.Split]:
 
 
 def choose_k(
-    config: ConfigDict, size: Callable[[int, bool], Footprint],
+    config: ConfigDict, size: Callable[[int, bool], Parts],
     weights: memory.Tree, held: int,
 ) -> int:
   """Returns the smallest k that fits `memory_limit_mb`.
@@ -72,7 +74,7 @@ def choose_k(
         f"{refusal} The model and the optimizer's state alone take {mib(held)},"
         f" and accumulation can't shrink those.\nRaise the limit, or {remedy}.")
 
-  tried: dict[int, Footprint] = {}
+  tried: dict[int, Parts] = {}
   size = functools.cache(size)
 
   def peak(k: int) -> float:
@@ -83,8 +85,8 @@ def choose_k(
     return _peak(tried[k])
 
   ks = [1] if whole else validation.valid_ks(config.batch_size)
-  if k := _sizing.smallest_fit(
-      ks, peak, limit, held, _sizing.accumulator_bytes(weights)):
+  if k := sizing.smallest_fit(
+      ks, peak, limit, held, sizing.accumulator_bytes(weights)):
     say(f'memory_limit_mb={config.memory_limit_mb:g}: chose accum_steps={k}, '
         f'the smallest that fits, with a peak of {mib(tried[k].peak)}.')
     return k
@@ -106,8 +108,8 @@ def choose_k(
 
 
 def summary(
-    config: ConfigDict, ours: Footprint, whole: Footprint, one: Footprint,
-    traced: Footprint | None,
+    config: ConfigDict, ours: Parts, whole: Parts, one: Parts,
+    traced: Parts | None,
 ) -> tuple[dict[str, Any], str]:
   """Returns memory.json and its table. `one` is for one micro-batch alone."""
   rows, k = config.batch_size, config.accum_steps
@@ -121,7 +123,7 @@ def summary(
 
 
 def footprints(
-    columns: Mapping[str, Footprint], traced: Footprint | None
+    columns: Mapping[str, Parts], traced: Parts | None
 ) -> str:
   """Shows where the bytes go, in a column for each labelled program."""
   sizes = columns.values()
@@ -137,7 +139,7 @@ def footprints(
   return f'{tables.grid(rows)}\n{tables.prose(note)}'
 
 
-def unknown(size: Footprint) -> Footprint:
+def unknown(size: Parts) -> Parts:
   """Stands for a baseline that can't be sized."""
   nothing: Any = None
   return dataclasses.replace(
@@ -164,10 +166,10 @@ def describe_device_peaks() -> list[str]:
       'did, the whole batch included.')]
 
 
-def _peak(size: Footprint) -> float:
+def _peak(size: Parts) -> float:
   return size.peak or math.inf
 
 
-def _rounded_up(size: Footprint) -> str:
+def _rounded_up(size: Parts) -> str:
   """So that the figure, given as the limit, is enough."""
   return f'{math.floor(100 * _peak(size) / memory.MIB + 1) / 100:.2f} MiB'

@@ -11,12 +11,14 @@ import optax
 import pytest
 
 import gradaccum
-from gradaccum.measure import _sizing
+from gradaccum.measure import sizing
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import _budget
+from gradaccum.run import budget
 import helpers
 import train
+
+pytestmark = pytest.mark.slow
 
 
 def resident(field):
@@ -29,14 +31,14 @@ def measure(name):
   tx, batch = optax.adam(1e-3), data.blank_batch(128)
   model = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0), width=10_000))
   update, tx = train.strategies(tx, 4)[name]
-  size = _budget.size(
-      update, model, _sizing.abstract_optimizer(model, tx), batch, 4)
+  size = budget.size(
+      update, model, sizing.abstract_optimizer(model, tx), batch, 4)
   before = resident('VmRSS')
   # Constant weights: drawing random ones takes more memory than an update.
   model = jax.jit(lambda: optax.tree.full_like(model, 1e-4))()
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   for _ in range(3):
-    update(model, optimizer, batch, 4, _budget.unobserved)
+    update(model, optimizer, batch, 4, budget.unobserved)
   jax.block_until_ready(model)
   print(json.dumps([size.peak, resident('VmHWM') - before]))
 

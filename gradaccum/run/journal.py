@@ -14,15 +14,15 @@ import optax
 
 from gradaccum import parallel
 from gradaccum.errors import DivergedError
-from gradaccum.measure import _replay
-from gradaccum.measure import _trace
+from gradaccum.measure import record
+from gradaccum.measure import replay as _replay
 from gradaccum.measure.memory import Tree
 from gradaccum.measure.tables import prose
 from gradaccum.mnist.data import Plan
-from gradaccum.run import _scores
-from gradaccum.run import _snapshot
-from gradaccum.run import _workdir
 from gradaccum.run import logs
+from gradaccum.run import scores as _scores
+from gradaccum.run import snapshot as _snapshot
+from gradaccum.run import workdir as _workdir
 from gradaccum.run.logs import say
 
 _MOST_PENDING = 20  # Updates between two waits for the device.
@@ -52,7 +52,7 @@ class Journal:
     self._logs = logs.Logs(path)
     self._logs.rewind(self.updates)
     self._logs.open_events()
-    self._noise = _trace.NoiseScale()
+    self._noise = record.NoiseScale()
     lines = logs.read_lines(path / 'trace.jsonl')
     for _, rows in itertools.groupby(lines, lambda row: row['update']):
       self._noise.add(list(rows))
@@ -79,7 +79,7 @@ class Journal:
       loss, count = map(sum, zip(*pending, strict=True))
       self._progress.show(self.updates, f'loss {loss / (count or 1):.4f}')
 
-  def trace(self, rows: list[_trace.Row], rate: float) -> None:
+  def trace(self, rows: list[record.Row], rate: float) -> None:
     """Logs the rows of a traced update."""
     seen = self._plan.examples_before(rows[0]['update'])
     for row in rows:

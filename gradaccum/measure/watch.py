@@ -14,13 +14,14 @@ from jax.tree_util import Partial
 import numpy as np
 import optax
 
+from gradaccum import checks
 from gradaccum import gradient
-from gradaccum.measure import _check
-from gradaccum.measure import _replay
-from gradaccum.measure import _report
-from gradaccum.measure import _sizing
-from gradaccum.measure import _trace
 from gradaccum.measure import memory
+from gradaccum.measure import record
+from gradaccum.measure import replay as _replay
+from gradaccum.measure import report as _report
+from gradaccum.measure import room
+from gradaccum.measure import sizing
 from gradaccum.measure.memory import Tree
 
 # Compiling takes more than this, so a smaller excess is not worth avoiding.
@@ -56,13 +57,13 @@ def watch(
   notes = [*_frozen(model), f'The loss received {_describe(batches[0])}.']
 
   sizes: list[Any] = [dict.fromkeys(_replay.FIELDS)] * len(batches)
-  with _sizing.if_it_fits('observing the memory', notes):
+  with room.if_it_fits('observing the memory', notes):
     split = replay.run(batches)
-    sizes, weight = split.sizes, weight or _trace.by_gradient(split.grads)
+    sizes, weight = split.sizes, weight or record.by_gradient(split.grads)
     del split
     notes.append(f"{_report.MEMORY_NOTE} No optimizer's state is counted.")
   weight = weight or _choose_weight(replay, batches[0], notes)
-  before = float(_trace.read(replay.weights, weight))
+  before = float(record.read(replay.weights, weight))
 
   rows, grads = _accumulate(replay, batches, weight, learning_rate, notes)
   for row, size in zip(rows, sizes, strict=True):
@@ -78,7 +79,7 @@ def watch(
         'one array, and only you know how to pad them. To compare, pad them to '
         'one length and mask the padding.')
   elif grads is not None:
-    with _sizing.if_it_fits('the whole batch', notes):
+    with room.if_it_fits('the whole batch', notes):
       whole = superbatch if k else jax.tree.map(
           lambda *xs: jnp.concatenate(xs), *batches)
       _compare(report, replay, whole, grads)
@@ -102,9 +103,9 @@ def _prepare(
     limit_mb: float,
 ) -> _replay.Replay:
   """Recasts the loss as a function of weights by name, state and a batch."""
-  weights = _sizing.trained(model, wrt)
-  names, structure = list(_trace.named(weights)), jax.tree.structure(weights)
-  module = model if _sizing.is_nnx(model) else None
+  weights = sizing.trained(model, wrt)
+  names, structure = list(record.named(weights)), jax.tree.structure(weights)
+  module = model if sizing.is_nnx(model) else None
   chosen = nnx.filterlib.to_predicate(wrt)
   parts: Any = nnx.split(
       (module, args), lambda path, x: path[0] == 0 and chosen(path[1:], x),
@@ -121,14 +122,14 @@ def _prepare(
     return result, nnx.state(pair, lambda path, _: path in paths)
 
   return _replay.Replay(
-      Partial(forward, frozen), _trace.named(weights), state,
+      Partial(forward, frozen), record.named(weights), state,
       memory.nbytes((weights, state, frozen, batches)), limit_mb)
 
 
 def _gradients_fit(replay: _replay.Replay) -> bool:
   """Says whether there is room for a gradient and an accumulator."""
-  need = replay.resident + 2 * _sizing.accumulator_bytes(replay.weights)
-  return need <= _sizing.room(replay.limit_mb) + _SLACK
+  need = replay.resident + 2 * sizing.accumulator_bytes(replay.weights)
+  return need <= room.available(replay.limit_mb) + _SLACK
 
 
 def _choose_weight(
@@ -137,16 +138,16 @@ def _choose_weight(
   """Returns the weight with the largest gradient in this micro-batch."""
   if not _gradients_fit(replay):
     notes.append('The weight shown is a guess. Choose another with weight=.')
-    return _trace.by_shape(replay.weights)
+    return record.by_shape(replay.weights)
   _, (grads, _, _), _ = jax.jit(gradient.micro_step)(
       replay.forward, replay.weights, replay.state, batch)
-  return _trace.by_gradient(grads)
+  return record.by_gradient(grads)
 
 
 def _accumulate(
     replay: _replay.Replay, batches: list[Tree], weight: str, rate: float,
     notes: list[str],
-) -> tuple[list[_trace.Row], Tree]:
+) -> tuple[list[record.Row], Tree]:
   """Runs the update. Returns its rows, and the mean of all the gradients."""
   name, weights, others = weight.partition('[')[0], replay.weights, {}
   if not _gradients_fit(replay):
@@ -170,7 +171,7 @@ def _accumulate(
   count = sum(row['count'] for row in seen)
   grads = jax.jit(gradient.divide, donate_argnums=0)(total, count)
   moved = {name: optax.apply_updates(weights[name], -rate * grads[name])}
-  rows = _trace.rows(seen, 1, float(_trace.read(moved, weight)))
+  rows = record.rows(seen, 1, float(record.read(moved, weight)))
   for row, batch, peak in zip(rows, batches, peaks, strict=True):
     row.update(
         rows=_rows(batch), accumulator_bytes=memory.nbytes(grads),
@@ -188,7 +189,7 @@ def _micro_step(
       lambda weights, *rest: forward(weights | others, *rest),
       weights, state, batch)
   total = optax.tree.add(total, grads)
-  seen = _trace.observe(weights, grads, total, weight)
+  seen = record.observe(weights, grads, total, weight)
   return total, state, seen | {'loss': loss, 'count': count}
 
 
@@ -211,14 +212,14 @@ def _compare(
     report.notes.append(note)
 
   report.rows[-1].update(_replay.compare(grads, whole, count, report.weight))
-  if count == whole.counted and (report.difference or 0) > _check.FLOAT32:
+  if count == whole.counted and (report.difference or 0) > checks.FLOAT32:
     report.verdict = replay.explain(
         superbatch, [row['rows'] for row in report.rows], report.notes)
 
 
 def _frozen(model: Any) -> list[str]:
   """Says so if the comparison leaves out what BatchNorm does in training."""
-  if not (_sizing.is_nnx(model) and any(
+  if not (sizing.is_nnx(model) and any(
       getattr(node, 'use_running_average', False)
       for _, node in nnx.iter_graph(model))):
     return []

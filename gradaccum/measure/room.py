@@ -1,0 +1,46 @@
+"""Whether there is room in memory for a measurement."""
+
+from collections.abc import Iterator
+import contextlib
+
+import jax
+import psutil
+
+from gradaccum.measure import memory
+
+
+def free_on_host() -> int:
+  """Returns the bytes that this process may still allocate."""
+  free = psutil.virtual_memory().available
+  if hasattr(psutil, 'RLIMIT_AS'):  # `ulimit -v`, where the system has it.
+    process = psutil.Process()
+    cap = process.rlimit(psutil.RLIMIT_AS)[0]
+    if cap != psutil.RLIM_INFINITY:
+      free = min(free, cap - process.memory_info().vms)
+  return free
+
+
+def available(limit_mb: float) -> float:
+  """Returns the bytes that one device may use: the limit, or all there is."""
+  return (limit_mb * memory.MIB or memory.device_stat('bytes_limit')
+          or free_on_host() / jax.local_device_count())
+
+
+def require(size: float, limit_mb: float) -> None:
+  if size > (free := available(limit_mb)):
+    bound = 'memory_limit_mb is' if limit_mb else 'there is room for'
+    raise MemoryError(
+        f'it needs {size / memory.MIB:,.1f} MiB or more, and {bound} '
+        f'{free / memory.MIB:,.1f}')
+
+
+@contextlib.contextmanager
+def if_it_fits(what: str, notes: list[str]) -> Iterator[None]:
+  """Skips the rest of the block for lack of memory, and notes that."""
+  try:
+    yield
+  except (MemoryError, RuntimeError, ValueError) as error:  # JAX raises both.
+    if not (isinstance(error, MemoryError) or memory.is_out_of_memory(error)):
+      raise
+    cause = str(error).partition('\n')[0][:200].rstrip('.') or 'out of memory'
+    notes.append(f'Skipped {what}: {cause}.')

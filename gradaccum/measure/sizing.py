@@ -1,0 +1,120 @@
+"""What a whole update needs in memory, and whether there is room for it."""
+
+import bisect
+from collections.abc import Callable, Sequence
+import math
+from typing import Any
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradaccum.measure import memory
+from gradaccum.measure.memory import Tree
+
+
+def with_peak(
+    parts: dict[str, int], peak: int | None, micro_step_peak: int | None
+) -> memory.Parts:
+  """Whatever a peak has beyond the named parts is XLA's temporaries."""
+  if peak is None or micro_step_peak is None:
+    return memory.Parts(
+        **parts, temporaries=None, peak=None, micro_step_peak=None)
+  held = sum(parts.values())
+  return memory.Parts(
+      **parts, temporaries=max(peak - held, 0), peak=max(peak, held),
+      micro_step_peak=max(micro_step_peak, held))
+
+
+def is_nnx(model: Any) -> bool:
+  def is_node(x: Any) -> bool:
+    return isinstance(x, nnx.Module | nnx.Variable)
+
+  return any(map(is_node, jax.tree.leaves(model, is_node)))
+
+
+def trained(model: Any, wrt: Any) -> Tree:
+  """Returns the weights to train, of any model that `value_and_grad` takes."""
+  if is_nnx(model):
+    weights = nnx.state(model, wrt)
+  else:  # Every number in a plain pytree is a weight.
+    weights = jax.tree.map(
+        lambda x: x if hasattr(x, 'dtype') else jnp.asarray(x),
+        model if wrt is nnx.Param else None)
+  if not jax.tree.leaves(weights):
+    raise ValueError(
+        'Nothing to train: `wrt` matches no NNX variable. Name their type; '
+        'for a plain pytree, leave wrt out.')
+  return weights
+
+
+def sharded_like(tree: Tree, *sources: Tree) -> Tree:
+  """Returns shapes, each sharded like the source whose path ends its own.
+
+  So `mu.dense.kernel` follows `dense.kernel`. The others are replicated.
+  """
+  known = {
+      jax.tree_util.keystr(path): x for source in sources
+      for path, x in jax.tree.leaves_with_path(source)
+      if isinstance(getattr(x, 'sharding', None), jax.NamedSharding)}
+  mesh = next((x.sharding.mesh for x in known.values()), None)
+
+  def place(path: tuple, x: Any) -> jax.ShapeDtypeStruct:
+    layout = jax.NamedSharding(mesh, jax.P()) if mesh else None
+    for start in range(len(path), -1, -1):
+      source = known.get(jax.tree_util.keystr(path[start:]))
+      # Only the first axis may differ, as in a slice of the superbatch.
+      if source is not None and (source.ndim, source.shape[1:]) == (
+          x.ndim, x.shape[1:]):
+        layout = source.sharding
+    return jax.ShapeDtypeStruct(
+        x.shape, x.dtype, sharding=layout,
+        weak_type=getattr(x, 'weak_type', False))
+
+  return jax.tree.map_with_path(place, tree)
+
+
+def abstract_optimizer(
+    model: nnx.Module, tx: optax.GradientTransformation, wrt: Any = nnx.Param
+) -> nnx.Optimizer:
+  """Returns an optimizer that takes no memory, to be sized."""
+  graphdef, state = nnx.split(model)
+  return jax.eval_shape(
+      lambda state: nnx.Optimizer(nnx.merge(graphdef, state), tx, wrt=wrt),
+      state)
+
+
+def accumulator_bytes(weights: Tree) -> int:
+  """Sums take four bytes each, however narrow the weights are."""
+  return sum(
+      memory.nbytes(x) * max(1, 4 // x.dtype.itemsize)
+      for x in jax.tree.leaves(weights))
+
+
+def divisors(n: int) -> list[int]:
+  small = [k for k in range(1, math.isqrt(n) + 1) if n % k == 0]
+  return sorted({*small, *(n // k for k in small)})
+
+
+def smallest_fit(
+    ks: Sequence[int], peak: Callable[[int], float], limit: float,
+    held: int, accumulator: int,
+) -> int | None:
+  """Returns the smallest k whose peak is within the limit, in few tries.
+
+  The accumulator can make the peak rise from k = 1 to 2. After that it falls.
+
+  Args:
+    ks: those to choose among, rising from 1.
+    peak: compiles the step for one of them.
+    limit: in bytes.
+    held: the bytes that every k needs, such as the weights.
+    accumulator: those that k > 1 needs besides.
+  """
+  if held <= limit and peak(1) <= limit:
+    return 1
+  if held + accumulator > limit:
+    return None
+  found = bisect.bisect_left(ks, True, lo=1, key=lambda k: peak(k) <= limit)
+  return ks[found] if found < len(ks) else None
