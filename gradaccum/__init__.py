@@ -12,8 +12,10 @@ if TYPE_CHECKING:
   from gradaccum.gradient import value_and_grad as value_and_grad
   from gradaccum.measure.plan import plan as plan
   from gradaccum.measure.watch import watch as watch
+  from gradaccum.multisteps import MultiSteps as MultiSteps
 
 _HOMES = {
+    'MultiSteps': 'multisteps',
     'check': 'checks',
     'check_training': 'checks',
     'plan': 'measure.plan',

@@ -24,7 +24,8 @@ def test_measuring_needs_nothing_of_the_trainer():
 
 
 @pytest.mark.parametrize('name, unneeded', [
-    ('checks', 'jax'), ('conv', 'flax'), ('gradient', 'matplotlib')])
+    ('checks', 'jax'), ('conv', 'flax'), ('gradient', 'matplotlib'),
+    ('multisteps', 'flax')])
 def test_a_file_to_take_away_imports_alone(tmp_path, name, unneeded):
   shutil.copy(helpers.ROOT / 'gradaccum' / f'{name}.py', tmp_path)
   loaded = loaded_by(name, cwd=tmp_path)
