@@ -1,4 +1,4 @@
-"""Where examples come from, and how they are dealt into batches."""
+"""Loads a data set, and cuts it into batches."""
 
 from collections.abc import Iterator
 import dataclasses
@@ -13,10 +13,10 @@ import numpy as np
 
 from gradaccum.errors import InputError
 from gradaccum.errors import suggest
+from gradaccum.mnist import download
 from gradaccum.mnist import formats
 
-TFDS_NAMES = ('mnist', 'fashion_mnist', 'kmnist')
-NAMES = ('sample', *TFDS_NAMES)
+NAMES = ('sample', 'mnist', 'fashion_mnist', 'kmnist')
 SAMPLE = pathlib.Path(__file__).with_name('sample.npz')
 
 # image: uint8 [n, height, width, channels]; label: int32 [n]; mask: bool [n],
@@ -26,7 +26,7 @@ Batch = dict[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-  """Training or test examples. Pixels stay bytes until they reach a device."""
+  """Training or test examples. Pixels are uint8, to save memory."""
 
   images: np.ndarray
   labels: np.ndarray
@@ -40,16 +40,14 @@ def load(dataset: str) -> tuple[Split, Split]:
   path = pathlib.Path(os.path.expanduser(dataset))
   if dataset == 'sample':
     arrays = formats.read_npz(SAMPLE)
-  elif dataset in TFDS_NAMES:
-    from gradaccum.mnist import download  # TFDS is slow to import.
-
+  elif dataset in NAMES:
     files = download.fetch(dataset)
     arrays = {
         name: formats.read_idx(files[file])
         for name, stem in formats.NAMES.items()
         for file in files if file.startswith(stem)}
   elif dataset and os.path.isdir(path):
-    arrays = formats.read_idx_folder(path)
+    arrays = formats.read_folder(path)
   elif os.path.isfile(path):
     arrays = formats.read_npz(path)
   else:
@@ -59,6 +57,19 @@ def load(dataset: str) -> tuple[Split, Split]:
   arrays = formats.standardise(arrays, dataset)
   return (Split(arrays['x_train'], arrays['y_train']),
           Split(arrays['x_test'], arrays['y_test']))
+
+
+def describe(dataset: str) -> str:
+  """Says where `load(dataset)` takes its data from."""
+  if dataset not in NAMES:
+    return f'The data is in {os.path.abspath(os.path.expanduser(dataset))}.'
+
+  source = ('the bundled sample of MNIST' if dataset == 'sample' else
+            f'the published {dataset}, cached in {download.cache()}')
+  text = f'The data is {source}.'
+  if os.path.exists(dataset):
+    text += f' To use your own ./{dataset}, set dataset=./{dataset}.'
+  return text
 
 
 def batches(split: Split, rows: int, seed: Any = None) -> Iterator[Batch]:

@@ -1,7 +1,7 @@
-"""Fetches IDX files by TFDS's catalogue, and shares its cache.
+"""Downloads data sets into the cache of TensorFlow Datasets (TFDS).
 
-The download is ours because TFDS's sets no time limit and is deaf to Ctrl-C,
-and Pooch's waits for as long as a name lookup hangs.
+TFDS itself is not used: it fails to import on Colab, and its downloader has no
+time limit and ignores Ctrl-C. Pooch's has no limit on a name lookup.
 """
 
 from concurrent import futures
@@ -11,10 +11,9 @@ import os
 import pathlib
 import sys
 import threading
-from typing import Any
+from typing import NamedTuple
 
 import requests
-import tensorflow_datasets as tfds
 import tqdm
 
 from gradaccum.errors import InputError
@@ -22,23 +21,33 @@ from gradaccum.errors import InputError
 ANSWER_SECONDS, STALL_SECONDS = 6.0, 20.0
 
 
-def fetch(name: str) -> dict[str, pathlib.Path]:
-  """Returns the verified local copy of each of a data set's files, by name."""
-  if not hasattr(tfds, 'builder_cls'):  # TFDS only logs a failure to import.
-    raise InputError(
-        f'Cannot get {name}: TensorFlow Datasets failed to import. If it '
-        'blames Protobuf, as on Colab, run pip install '
-        '"tensorflow-metadata<1.18" and restart Python. Or use dataset=sample.')
+class File(NamedTuple):
+  url: str
+  size: int
+  sha256: str
 
+
+def catalogue(name: str) -> list[File]:
+  """Returns the four files of a data set."""
+  text = pathlib.Path(__file__).with_name('catalogue.txt').read_text()
+  lines = [x.split() for x in text.splitlines() if x.startswith(f'{name} ')]
+  return [File(url, int(size), sha256) for _, size, sha256, url in lines]
+
+
+def cache() -> pathlib.Path:
   root = os.environ.get('TFDS_DATA_DIR') or '~/tensorflow_datasets'
-  downloads = pathlib.Path(root).expanduser() / 'downloads'
-  manual = downloads / 'manual' / name  # The data sets share file names.
-  infos = tfds.builder_cls(name).url_infos
+  return pathlib.Path(root).expanduser() / 'downloads'
+
+
+def fetch(name: str) -> dict[str, pathlib.Path]:
+  """Returns a verified local copy of each of a data set's files, by name."""
+  manual = cache() / 'manual' / name  # The data sets share file names.
+  files = {file.url.rpartition('/')[2]: file for file in catalogue(name)}
   try:
-    cached = [*downloads.glob(f'{name}/*'), *downloads.glob('*.gz')]
+    cached = [*cache().glob(f'{name}/*'), *cache().glob('*.gz')]
     return {
-        info.filename: _local_copy(url, info, manual / info.filename, cached)
-        for url, info in infos.items()}
+        filename: _local_copy(file, manual / filename, cached)
+        for filename, file in files.items()}
   except OSError as error:
     raise InputError(
         f'Cannot get {name}: {error}.\nPut intact copies of its four .gz files '
@@ -47,19 +56,18 @@ def fetch(name: str) -> dict[str, pathlib.Path]:
 
 
 def _local_copy(
-    url: str, info: Any, path: pathlib.Path, cached: list[pathlib.Path]
-) -> pathlib.Path:
-  # TFDS's names for cached files are its own affair, so go by their contents.
+    file: File, path: pathlib.Path, cached: list[pathlib.Path]) -> pathlib.Path:
+  # TFDS renames what it downloads, so find its copy by size and checksum.
   for copy in path, *cached:
-    same_size = copy.is_file() and copy.stat().st_size == info.size
-    if same_size and _is_intact(copy.read_bytes(), info):
+    same_size = copy.is_file() and copy.stat().st_size == file.size
+    if same_size and _sha256(copy.read_bytes()) == file.sha256:
       return copy
-  if path.exists():  # Someone put it there, so it is not ours to replace.
+  if path.exists():  # The user may have put it there, so don't overwrite it.
     raise OSError(f'{path} has the wrong checksum')
 
-  body = _download(url, info.size, path)
-  if not _is_intact(body, info):
-    raise ConnectionError(f'{url} gave a file with the wrong checksum')
+  body = _download(file.url, file.size, path)
+  if _sha256(body) != file.sha256:
+    raise ConnectionError(f'{file.url} gave a file with the wrong checksum')
   path.parent.mkdir(parents=True, exist_ok=True)
   partial = path.with_suffix(f'.{os.getpid()}.partial')
   partial.write_bytes(body)
@@ -76,8 +84,7 @@ def _download(url: str, size: int, path: pathlib.Path) -> bytes:
     body = io.BytesIO()
     try:
       with tqdm.tqdm.wrapattr(
-          body, 'write', int(size), file=sys.stdout, disable=not live
-      ) as counted:
+          body, 'write', size, file=sys.stdout, disable=not live) as counted:
         for chunk in reply.iter_content(2**16):
           counted.write(chunk)
     except requests.RequestException as error:
@@ -86,11 +93,12 @@ def _download(url: str, size: int, path: pathlib.Path) -> bytes:
   return body.getvalue()
 
 
-def _is_intact(body: bytes, info: Any) -> bool:
-  return hashlib.sha256(body).hexdigest() == info.checksum
+def _sha256(body: bytes) -> str:
+  return hashlib.sha256(body).hexdigest()
 
 
 def _answer(url: str) -> requests.Response:
+  """Sends the request, and waits up to `ANSWER_SECONDS` for its headers."""
   answer: futures.Future = futures.Future()
 
   def ask() -> None:

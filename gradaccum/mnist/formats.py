@@ -21,7 +21,7 @@ NAMES = {
     'x_train': 'train-images', 'y_train': 'train-labels',
     'x_test': 't10k-images', 'y_test': 't10k-labels',
 }
-# The last two words of a name tell its part, in either order.
+# A name ends in a kind (x or y) and a split, in either order. Their synonyms:
 _WORDS = {'images': 'x', 'imgs': 'x', 'labels': 'y', 't10k': 'test'}
 _IDX_ENDING = r'[-_.]idx\d[-_.]ubyte(?:\.gz)?'
 _IDX_TYPES = {8: 'u1', 9: 'i1', 11: '>i2', 12: '>i4', 13: '>f4', 14: '>f8'}
@@ -46,13 +46,13 @@ def read_npz(path: pathlib.Path) -> Arrays:
     if missing := _missing(stems.values()):
       raise ValueError(f'it holds {", ".join(files[:8])}, and no {missing[0]}')
 
-  # With Keras's exact names, whatever else the file holds is an extra.
+  # If all four have Keras's exact names, ignore the file's other arrays.
   if set(NAMES) <= set(stems.values()):
     stems = {file: stem for file, stem in stems.items() if stem in NAMES}
   return _gather(path, stems, functools.partial(_read_array, path))
 
 
-def read_idx_folder(folder: pathlib.Path) -> Arrays:
+def read_folder(folder: pathlib.Path) -> Arrays:
   """Finds four IDX files at any depth, or else `.npz` files of one array."""
   paths = sorted(path for path in folder.rglob('[!.]*') if path.is_file())
   for ending in _IDX_ENDING, rf'{_IDX_ENDING}|\.npz':
@@ -69,7 +69,7 @@ def read_idx_folder(folder: pathlib.Path) -> Arrays:
 def _parse(stem: str) -> tuple[str, str]:
   """Returns the data set and the part: `k49-test-imgs` is k49's `x_test`."""
   words = [_WORDS.get(word, word) for word in re.split('[-_]', stem.lower())]
-  kind_first = sorted(words[-2:], key=len)  # `x` or `y`, and then the split.
+  kind_first = sorted(words[-2:], key=len)  # `x` and `y` are the shortest.
   return '_'.join(words[:-2]), '_'.join(kind_first)
 
 
@@ -124,7 +124,7 @@ def _read_array(path: pathlib.Path, member: str | None = None) -> np.ndarray:
     members = [member] if member else archive.namelist()
     if len(members) != 1:
       raise ValueError(f'it holds {len(members)} arrays, and should hold one')
-    if archive.getinfo(members[0]).file_size > MAX_BYTES + 128:
+    if archive.getinfo(members[0]).file_size > MAX_BYTES + 128:  # The header.
       raise MemoryError
     with archive.open(members[0]) as file:
       return np.lib.format.read_array(file, allow_pickle=False)
@@ -166,6 +166,7 @@ def standardise(arrays: Arrays, source: str) -> Arrays:
   for name in NAMES:
     if (dtype := arrays[name].dtype).kind not in 'buif':
       raise InputError(f'{names[name]} holds {dtype} values, not numbers.')
+
   clean, scales = {}, set()
   for x, y in ('x_train', 'y_train'), ('x_test', 'y_test'):
     clean[x], scale = _pixels(_shaped(arrays[x], names[x]), names[x])
@@ -174,8 +175,9 @@ def standardise(arrays: Arrays, source: str) -> Arrays:
       raise InputError(
           f'{source}: {x} has {len(clean[x])} images but {y} has '
           f'{len(clean[y])} labels. Give each image one label.')
-    if clean[x].any():
+    if clean[x].any():  # Black images fit either range.
       scales.add(scale)
+
   if len(scales) > 1:
     raise InputError(
         f'{source}: one of x_train and x_test has pixels in 0..1, the other in '
@@ -185,10 +187,17 @@ def standardise(arrays: Arrays, source: str) -> Arrays:
     raise InputError(
         f'{source}: the images of x_train are {train}, but those of x_test are '
         f'{test}. Resize them alike.')
+  if len(classes := np.unique(clean['y_train'])) == 1:
+    raise InputError(
+        f'{source}: every training label is {classes[0]}, so there is nothing '
+        'to learn. If the data came from a table, the labels were probably '
+        'taken from the wrong column: some tables have them last. If it is '
+        'sorted by label, shuffle it before you split it.')
   return clean
 
 
 def _shaped(x: np.ndarray, name: str) -> np.ndarray:
+  """Returns the images as `[n, height, width, channels]`."""
   shape = [n for n in x.shape[1:] if n != 1]
   if len(shape) == 1 and math.isqrt(shape[0])**2 == shape[0]:
     shape = [math.isqrt(shape[0])] * 2  # Flat and square.
@@ -202,16 +211,15 @@ def _shaped(x: np.ndarray, name: str) -> np.ndarray:
 
 
 def _pixels(x: np.ndarray, name: str) -> tuple[np.ndarray, int]:
-  """Returns bytes, and the factor that made them."""
+  """Returns uint8 pixels, and what they were multiplied by: 1 or 255."""
   if not np.isfinite(x).all():
     raise InputError(f'{name} has NaN or infinite pixels. Drop those images.')
   low, high = float(x.min()), float(x.max())
-  # A range is judged as it will be rounded, so 1.0000001 counts as 1.
+  # Allow for rounding errors: a maximum of 1.0000001 still means 0..1.
   scale = 255 if high * 255 < 255.5 else 1
-  # Fractions that peak a little above 1 are neither range: 0..255 would be
-  # read as all but black.
-  if low * scale <= -0.5 or high >= 255.5 or (
-      scale == 1 and high < 16 and (x % 1).any()):
+  # Fractions up to 1.3, say, would be almost black if taken for 0..255.
+  just_above_1 = scale == 1 and high < 16 and (x % 1).any()
+  if low * scale <= -0.5 or high >= 255.5 or just_above_1:
     raise InputError(
         f'{name} has pixels from {low:g} to {high:g}. Scale them to 0..1 or '
         '0..255.')

@@ -13,6 +13,7 @@ import pytest
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import formats
+from helpers import code_blocks
 from helpers import gap
 from helpers import idx
 from helpers import make_config
@@ -206,6 +207,8 @@ def test_npz_forms(tmp_path, tiny, arrays, prefix, change):
     ('x', lambda x: x / 127.5 - 1, 'from -1 to 1'),
     ('x', lambda x: x / 200, 'from 0 to 1.275'),
     ('x_test', lambda x: x / 255, 'Scale them alike'),
+    ('y_train', lambda y: y * 0 + 3, 'every training label is 3'),
+    ('y', lambda y: np.eye(10)[y * 0], 'every training label is 0'),
     ('', lambda x: x[:0], 'one or more')])
 def test_wrong_arrays_are_named(tmp_path, arrays, prefix, change, message):
   with pytest.raises(InputError, match=message):
@@ -279,6 +282,44 @@ def test_other_files_are_told_what_we_read(tmp_path, arrays, kind):
     path = shutil.make_archive(tmp_path / 'data', kind, tmp_path / 'idx')
   with pytest.raises(InputError, match='four IDX files.*Unpack.*a table'):
     contents(path)
+
+
+def through_the_manuals_recipe(table):
+  np.savetxt('digits.csv', table, '%d', ',', header='names')
+  blocks = code_blocks('docs/reference.md', 'python')
+  [recipe] = [block for block in blocks if 'digits.csv' in block]
+  exec(recipe, {})
+  return data.load('digits.npz')
+
+
+def test_the_recipe_shuffles_a_table_sorted_by_label(tmp_path, monkeypatch):
+  monkeypatch.chdir(tmp_path)
+  labels = np.arange(200) // 20
+  train, test = through_the_manuals_recipe(np.outer(labels, [1, 9, 9, 9, 9]))
+  assert set(train.labels) == set(range(10)) and len(set(test.labels)) > 5
+  assert (train.images[:, 0, 0, 0] == 9 * train.labels).all()
+
+
+def test_a_table_with_its_label_last_is_refused(tmp_path, monkeypatch, arrays):
+  monkeypatch.chdir(tmp_path)
+  table = np.c_[arrays['x_train'].reshape(40, -1), arrays['y_train']]
+  with pytest.raises(InputError, match='label is 0.*wrong column'):
+    through_the_manuals_recipe(table)
+
+
+@pytest.mark.parametrize('name, source', [
+    ('sample', 'bundled sample'), ('mnist', 'my cache')])
+def test_a_folder_with_a_built_in_name_is_pointed_out(
+    tmp_path, monkeypatch, tiny, arrays, name, source):
+  monkeypatch.chdir(tmp_path)
+  monkeypatch.setenv('TFDS_DATA_DIR', 'my cache')
+  assert source in data.describe(name) and './' not in data.describe(name)
+
+  write_idx(tmp_path / name, arrays, '{s}-idx{n}-ubyte')
+  assert source in data.describe(name)
+  assert f'dataset=./{name}' in data.describe(name)
+  assert gap(contents(f'./{name}'), contents(tiny)) == 0
+  assert data.describe(f'./{name}') == f'The data is in {tmp_path / name}.'
 
 
 @pytest.mark.parametrize('axes', [(0, 1, 2, 3), (0, 3, 1, 2)])

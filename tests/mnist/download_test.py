@@ -1,10 +1,11 @@
-"""Downloads, and TFDS's real cache, against a server on loopback."""
+"""Downloads from a server on loopback, the cache, and the catalogue."""
 
 import gzip
 import hashlib
 import http.server
+import importlib.util
 import os
-import shutil
+import pathlib
 import signal
 import socket
 import sys
@@ -14,7 +15,6 @@ import types
 
 import numpy as np
 import pytest
-import tensorflow_datasets as tfds
 
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
@@ -31,7 +31,7 @@ def _data_dir(tmp_path, monkeypatch):
 
 @pytest.fixture
 def mirror(tiny, monkeypatch):
-  """Serves the tiny data set, and lists it in TFDS's catalogue as MNIST."""
+  """Serves the tiny data set, and lists it in the catalogue as MNIST."""
   with np.load(tiny) as arrays:
     files = {
         f'{stem}-idx{arrays[name].ndim}-ubyte.gz':
@@ -58,14 +58,11 @@ def mirror(tiny, monkeypatch):
       pass
 
   with http.server.ThreadingHTTPServer(('127.0.0.1', 0), Handler) as server:
-    catalogue = types.SimpleNamespace(url_infos={
-        f'http://127.0.0.1:{server.server_port}/{name}':
-            tfds.download.checksums.UrlInfo(
-                tfds.core.utils.Size(len(body)),
-                hashlib.sha256(body).hexdigest(), name)
-        for name, body in files.items()})
-    site.infos = catalogue.url_infos
-    monkeypatch.setattr(download.tfds, 'builder_cls', lambda _: catalogue)
+    catalogue = [
+        download.File(f'http://127.0.0.1:{server.server_port}/{name}',
+                      len(body), hashlib.sha256(body).hexdigest())
+        for name, body in files.items()]
+    monkeypatch.setattr(download, 'catalogue', lambda _: catalogue)
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield site
     over.set()
@@ -95,16 +92,14 @@ def test_a_terminal_gets_a_bar_and_a_pipe_a_line(
 
 @pytest.mark.parametrize('layout', ['mnist', '.'])  # TFDS's, and its older one.
 def test_what_tfds_downloaded_is_found_and_verified(mirror, tmp_path, layout):
-  manager = tfds.download.DownloadManager(
-      download_dir=tmp_path / 'tfds', url_infos=mirror.infos,
-      dataset_name='mnist')
-  paths = [manager.download(url) for url in mirror.infos]
-  folder = shutil.copytree(paths[0].parent, tmp_path / 'downloads' / layout)
-  mirror.requests = 0
+  folder = tmp_path / 'downloads' / layout
+  folder.mkdir(parents=True)
+  for i, body in enumerate(mirror.files.values()):
+    (folder / f'renamed{i}.gz').write_bytes(body)
   assert len(data.load('mnist')[0]) == 40
   assert mirror.requests == 0
 
-  damaged = folder / paths[0].name
+  damaged = folder / 'renamed0.gz'
   damaged.write_bytes(damaged.read_bytes()[::-1])
   assert len(data.load('mnist')[0]) == 40
   assert mirror.requests == 1
@@ -180,13 +175,18 @@ def test_without_a_network_it_names_the_ways_out(name, listens, monkeypatch):
       data.load(name)
 
 
-def test_a_tfds_that_failed_to_import_is_named(monkeypatch):
-  monkeypatch.delattr(tfds, 'builder_cls', raising=False)
-  with pytest.raises(InputError, match='failed to import.*tensorflow-metadata'):
-    data.load('mnist')
+@pytest.mark.parametrize('name', data.NAMES[1:])
+def test_the_catalogue_equals_tfdss(name):
+  # Read as files: imported, TFDS may look for a cloud's services.
+  if not (tfds := importlib.util.find_spec('tensorflow_datasets')):
+    pytest.skip('needs tensorflow-datasets')
+  path = pathlib.Path(tfds.origin).with_name('url_checksums') / f'{name}.txt'
+  lines = map(str.split, path.read_text().splitlines())
+  theirs = [(url, int(size), sha256) for url, size, sha256, _ in lines]
+  assert download.catalogue(name) == theirs and len(theirs) == 4
 
 
-def test_the_original_files_pass_tfdss_own_checksums(tmp_path, monkeypatch):
+def test_the_original_files_pass_the_checksums(tmp_path, monkeypatch):
   original = helpers.ROOT.parent / 'shared' / 'mnist'
   if len(list(original.glob('*.gz'))) != 4:
     pytest.skip('needs the original MNIST files in ../shared/mnist')
