@@ -25,7 +25,8 @@ import optax
 
 def value_and_grad(
     loss_fn: Callable, k: int | None = None, *, wrt: Any = nnx.Param,
-    axis_name: Any = None, in_place: bool = False
+    axis_name: Any = None, in_place: bool = False,
+    observe: Callable | None = None
 ) -> Callable:
   """Returns `f(model, superbatch, *args)`, which gives `(loss, aux), grads`.
 
@@ -42,12 +43,17 @@ def value_and_grad(
       batch. The devices' sums are added up once, after the loop.
     in_place: whether the backward pass adds straight into the accumulator. That
       saves a copy of the weights where layers are stacked under a scan.
+    observe: `observe(grads, accumulator)` runs in each micro-step, on the
+      gradient of its summed loss and the sum so far, which includes it. `aux`
+      then comes back as `(aux, seen)`, where `seen` is what it returned.
   """
+  in_place = in_place and not observe  # In place, no gradient exists to see.
   axes = frozenset(() if axis_name is None else jax.tree.leaves(axis_name))
 
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
     flat = Flat(model, args, wrt)
-    trace = functools.partial(_trace, loss_fn, flat, axes, in_place)
+    step = functools.partial(_step, loss_fn, flat, axes, in_place, observe)
+    trace = functools.partial(_trace, step, flat, axes)
 
     # Unless each device has weights of its own, JAX sums over the devices in
     # every backward pass.
@@ -129,6 +135,16 @@ class Flat:
   """The `arrays` of a model and its arguments. The first `trained` train."""
 
   def __init__(self, model: Any, args: tuple, wrt: Any) -> None:
+    shapes = {}
+
+    def stand_in(x: Any) -> Any:
+      """NNX would take a bare shape for a constant, so show it an array."""
+      if isinstance(x, jax.ShapeDtypeStruct):
+        shapes[id(array := jnp.zeros(0))] = x
+        return array
+      return x
+
+    model, args = jax.tree.map(stand_in, (model, args), is_leaf=_is_node)
     self.is_nnx = any(map(_is_node, jax.tree.leaves(model, _is_node)))
     if not self.is_nnx:  # Every array in a plain pytree is a weight.
       model = jax.tree.map(jnp.asarray, model)
@@ -138,7 +154,8 @@ class Flat:
     self.objects = model, args
     parts: Any = nnx.split(
         self.objects, lambda path, x: path[0] == 0 and chosen(path[1:], x),
-        (nnx.Variable, jax.Array, np.ndarray, np.generic), ...)
+        (nnx.Variable, jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct),
+        ...)
     self.graphdef, self.weights, others, self.static = parts
     self.trained = len(jax.tree.leaves(self.weights))
     if not self.trained:
@@ -147,14 +164,18 @@ class Flat:
 
     self.nodes = dict(
         [*nnx.to_flat_state(self.weights), *nnx.to_flat_state(others)])
-    self.arrays = jax.tree.leaves(list(self.nodes.values()))
-    self.structure: Any = jax.tree.structure(list(self.nodes.values()))
+    leaves, self.structure = jax.tree.flatten(list(self.nodes.values()))
+    self.arrays = [shapes.get(id(x), x) for x in leaves]
     self.paths = [
         path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)]
 
+  def merge(self, arrays: list) -> tuple[Any, tuple]:
+    """Returns a new model and new arguments that hold `arrays`."""
+    return nnx.merge(self.graphdef, self._state(arrays), self.static)
+
   def call(self, loss_fn: Callable, arrays: list, batch: Any) -> Any:
     """Returns the result of `loss_fn`, and the arrays as it left them."""
-    objects = nnx.merge(self.graphdef, self._state(arrays), self.static)
+    objects = self.merge(arrays)
     # As under `nnx.grad`, a write to a plain dict or list stays in `loss_fn`.
     model, args = jax.tree.map(lambda x: x, objects, is_leaf=_is_node)
     result = loss_fn(model, batch, *args)
@@ -180,8 +201,7 @@ class Flat:
     arrays = grads + self.arrays[self.trained:]
     if self.is_nnx:
       return self._state(arrays, dict(nnx.to_flat_state(self.weights)))[0]
-    model, _ = nnx.merge(self.graphdef, self._state(arrays), self.static)
-    return model
+    return self.merge(arrays)[0]
 
   def _state(self, arrays: list, only: Any = None) -> Any:
     nodes = zip(self.nodes, self.structure.unflatten(arrays), strict=True)
@@ -218,7 +238,8 @@ def _zeros(weights: list, gradients: int = 1) -> _Total:
 
 
 def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
-          arrays: list, total: _Total, batch: Any) -> Any:
+          observe: Callable | None, arrays: list, total: _Total,
+          batch: Any) -> Any:
   """Returns the arrays as `loss_fn` left them, its count, the total and aux."""
   weights, others = arrays[:flat.trained], arrays[flat.trained:]
 
@@ -234,22 +255,24 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
   _check_sums(sums[0], count, _varying(total.loss), axes)
   _check_weights(weights, flat.paths, backward, in_place)
 
-  def add(seeds: list, grads: list) -> list:
+  def add(seeds: list, grads: list) -> tuple[Any, list]:
     if not in_place:
       new, = _unless_padding(count, _widen(backward(seeds)))
-      return optax.tree.add(grads, new)
+      return new, optax.tree.add(grads, new)
 
     def add_in_place(grads: list) -> list:
       refs = [jax.new_ref(x) for x in grads]
       backward.with_refs(refs)(seeds)
       return [jax.freeze(ref) for ref in refs]
 
-    return lax.cond(count != 0, add_in_place, lambda grads: grads, grads)
+    return None, lax.cond(count != 0, add_in_place, lambda grads: grads, grads)
 
   grads = total.grads + _zeros(weights, len(sums) - len(total.grads)).grads
   for i in range(len(sums)):
     seeds = [jnp.full_like(x, i == j) for j, x in enumerate(sums)]
-    grads[i] = add(seeds, grads[i])
+    new, grads[i] = add(seeds, grads[i])
+    if observe and i == 0:
+      aux = aux, observe(flat.like_model(new), flat.like_model(grads[0]))
 
   loss, wide_count = _unless_padding(count, _widen((sums[0], count)))
   total = _Total(total.loss + loss, total.count + wide_count, grads)
@@ -339,12 +362,11 @@ class _Program:
   replaced: tuple[int, ...]  # Those that it never reads, and reshapes.
 
 
-def _trace(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
+def _trace(step: Callable, flat: Flat, axes: frozenset,
            *inputs: Any) -> tuple[_Program, list]:
   """Returns the program, and the arrays that `loss_fn` closes over."""
-  closed, shapes = jax.make_jaxpr(  # JAX has no stale trace of a new lambda.
-      lambda *inputs: _step(loss_fn, flat, axes, in_place, *inputs),
-      return_shape=True)(*inputs)
+  closed, shapes = jax.make_jaxpr(  # A fresh lambda bypasses JAX's trace cache.
+      lambda *inputs: step(*inputs), return_shape=True)(*inputs)
   jaxpr, outputs = closed.jaxpr, jax.tree.structure(shapes)
   after, count, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
 

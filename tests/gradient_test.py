@@ -227,6 +227,41 @@ def test_aux_is_stacked_in_its_own_dtype(scanned):
   assert (aux['max'].tolist(), aux['max'].dtype) == ([5, 3], np.int8)
 
 
+@both_ways
+@pytest.mark.parametrize('in_place', [False, True])
+def test_observe_sees_each_gradient_and_the_sum_so_far(scanned, in_place):
+  batch = gradients([1, np.nan, 5], [1, 0, 3])
+  (_, (_, seen)), grads = accumulate(
+      scanned, linear_loss, 3, Weight(1.0), batch, in_place=in_place,
+      observe=lambda *trees: [tree['w'][...] for tree in trees])
+  assert np.array(seen).tolist() == [[1, 0, 15], [1, 1, 16]]
+  assert grads['w'][...] == 4
+
+
+def test_observe_gets_the_models_pytree_in_float32():
+  (_, (_, seen)), _ = value_and_grad(
+      lambda w, g: plain_loss(w['a'], g), 2, observe=lambda new, _: new)(
+          {'a': jnp.bfloat16(0)}, np.float32([1, 3]))
+  assert (seen['a'].tolist(), seen['a'].dtype) == ([1, 3], jnp.float32)
+
+
+def test_a_merged_model_shares_no_state_with_the_original():
+  model, rngs = Weight(1.0), nnx.Rngs(0)
+  flat = gradient.Flat(model, (rngs,), nnx.Param)
+  copy, (copied_rngs,) = flat.merge(flat.arrays)
+  copy.w[...] += 1
+  copied_rngs()
+  assert (model.w[...], rngs.default.count[...], copy.w[...]) == (1, 0, 2)
+
+
+@pytest.mark.parametrize('create', [Weight, lambda: {'w': jnp.ones(())}])
+def test_a_model_of_shapes_can_be_taken_apart(create):
+  table = jax.ShapeDtypeStruct((3,), 'f')
+  flat = gradient.Flat(nnx.eval_shape(create), (table, 'train'), nnx.Param)
+  assert (flat.trained, [x.shape for x in flat.arrays]) == (1, [(), (3,)])
+  assert flat.merge([1.0, 2.0])[1] == (2.0, 'train')
+
+
 def test_temporaries_stay_flat_as_k_grows():
   model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
   small, large = (
