@@ -180,7 +180,7 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
 
   after = set(shell('env/bin/pip freeze', tmp_path).split())
   assert before <= after, 'The set-up cell moved a pin.'
-  assert len(after - before) == 4, after - before
+  assert len(after - before) == 3, after - before
   shell(f'env/bin/pip install -q -c {PINS} pytest', tmp_path)
   shell(f'XLA_FLAGS={HURRY} '
         f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
