@@ -51,7 +51,7 @@ def test_a_nan_spoils_only_its_own_update():
   gradients = [1, NAN, 3, 5, 2, 2, 2, 2]
   assert moves(MultiSteps(guarded, 4), gradients) == [0] * 7 + [2]
   assert moves(optax.MultiSteps(guarded, 4), gradients) == [0] * 8
-  np.testing.assert_equal(
+  np.testing.assert_array_equal(
       moves(MultiSteps(SGD, 2), [NAN, 1, 2, 4]), [0, NAN, 0, 3])
 
 
@@ -178,6 +178,7 @@ INNER = {
 @pytest.mark.parametrize('inner', INNER.values(), ids=INNER)
 def test_any_counts_and_flushes_give_the_whole_batchs_weights(inner):
   def step(tx, state, x, mask, **options):
+    traced.append(tx)
     weights, opt_state = state
     grads = jax.grad(lambda w: jnp.tanh(x @ w).mean(where=mask))(weights)
     if not options:  # The whole batch: its gradient is 0 if it is all padding.
@@ -185,7 +186,7 @@ def test_any_counts_and_flushes_give_the_whole_batchs_weights(inner):
     change, opt_state = tx.update(grads, opt_state, weights, **options)
     return weights + change, opt_state
 
-  ks = np.array([3, 1, 4, 2])
+  ks, traced = np.array([3, 1, 4, 2]), []
   tx = MultiSteps(inner, lambda update: jnp.asarray(ks)[update % 4])
   micro_step = jax.jit(functools.partial(step, tx))
   whole_step = jax.jit(functools.partial(step, inner))
@@ -204,6 +205,7 @@ def test_any_counts_and_flushes_give_the_whole_batchs_weights(inner):
         assert tx.has_updated(ours[1]) == (i == used - 1), seed
       whole = whole_step(whole, x, mask)
       assert helpers.gap(ours[0], whole[0]) < 1e-5, seed
+  assert traced.count(tx) == 1  # Whatever k, the counts and the flushes are.
 
 
 def through_nnx(tx, batches):
@@ -261,9 +263,7 @@ def test_each_library_gets_the_whole_batchs_weights(train):
   assert helpers.gap(accumulated, train(inner, [X, X])) < 1e-6
 
 
-@pytest.mark.parametrize('options', [
-    {}, {'should_skip_update_fn': optax.skip_not_finite}], ids=['', 'skip'])
-def test_a_donated_step_costs_one_accumulator(options):
+def test_a_donated_step_costs_one_accumulator():
   def loss(weights, x):
     return functools.reduce(lambda x, w: jnp.tanh(x @ w), weights, x).mean()
 
@@ -280,8 +280,12 @@ def test_a_donated_step_costs_one_accumulator(options):
   weights = [jax.ShapeDtypeStruct((512, 512), 'f')] * 3
   adamw = optax.adamw(1e-3)
   bound = 1.03 * (peak(adamw) + 3 * 4 * 512**2)
-  assert peak(MultiSteps(adamw, 8, **options), count=8, flush=False) <= bound
-  assert peak(optax.MultiSteps(adamw, 8, **options)) > bound
+  assert peak(MultiSteps(adamw, 8), count=8, flush=False) <= bound
+  assert peak(optax.MultiSteps(adamw, 8)) > bound
+
+  # A skip function needs the whole gradient at once, so it costs more.
+  skipping = adamw, 8, True, optax.skip_not_finite
+  assert peak(MultiSteps(*skipping)) < peak(optax.MultiSteps(*skipping))
 
 
 def on_four_devices(kind):
