@@ -26,9 +26,8 @@ _WORDS = {'images': 'x', 'imgs': 'x', 'labels': 'y', 't10k': 'test'}
 _IDX_ENDING = r'[-_.]idx\d[-_.]ubyte(?:\.gz)?'
 _IDX_TYPES = {8: 'u1', 9: 'i1', 11: '>i2', 12: '>i4', 13: '>f4', 14: '>f8'}
 _UNREADABLE = (
-    OSError, EOFError, ValueError, RuntimeError, struct.error, zlib.error,
-    zipfile.BadZipFile,
-)
+    OSError, EOFError, MemoryError, ValueError, RuntimeError, struct.error,
+    zlib.error, zipfile.BadZipFile)
 _MOST_CLASSES = 100_000
 _WHAT_WE_READ = (
     'A data set is a folder of four IDX files, gzipped or not, or of four .npz '
@@ -111,9 +110,6 @@ def _open_npz(path: pathlib.Path) -> Iterator[zipfile.ZipFile]:
   try:
     with zipfile.ZipFile(path) as archive:
       yield archive
-  except MemoryError as error:
-    raise InputError(
-        f'{path} has too large an array: the limit is 1 GiB.') from error
   except _UNREADABLE as error:
     raise InputError(f'Cannot read {path}: {error}. {_WHAT_WE_READ}') from error
 
@@ -125,7 +121,7 @@ def _read_array(path: pathlib.Path, member: str | None = None) -> np.ndarray:
     if len(members) != 1:
       raise ValueError(f'it holds {len(members)} arrays, and should hold one')
     if archive.getinfo(members[0]).file_size > MAX_BYTES + 128:  # The header.
-      raise MemoryError
+      raise ValueError(f'{members[0]} is too large: the limit is 1 GiB')
     with archive.open(members[0]) as file:
       return np.lib.format.read_array(file, allow_pickle=False)
 

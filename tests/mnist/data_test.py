@@ -237,7 +237,7 @@ def test_npz_header_that_claims_terabytes(tmp_path):
   with zipfile.ZipFile(tmp_path / 'd.npz', 'w') as archive:
     for name in formats.NAMES:
       archive.writestr(f'{name}.npy', header.getvalue())
-  with pytest.raises(InputError, match='limit is 1 GiB|EOF'):
+  with pytest.raises(InputError, match='d.npz: (Unable to allocate|EOF)'):
     contents(tmp_path / 'd.npz')
 
 
