@@ -7,15 +7,15 @@ pass over the superbatch would: sum the loss, and so its gradient; sum the count
 of examples; divide once.
 
 `scan_update` and `multisteps_update` are two ways to follow it. On a first
-reading, pass over `observe`, which records a micro-step for the tables, and
-`parallel`, which does nothing on one device. A fork edits this and configs/.
+reading, skip `observe`, which records a micro-step for the printed table;
+`parallel`, which does nothing on one device; and `edge_cases`.
 """
 
 from collections.abc import Callable
 from functools import partial
 import operator
 import os
-from typing import Any
+from typing import Any, NamedTuple
 
 from clu import metrics
 from flax import nnx
@@ -27,6 +27,7 @@ from optax import GradientTransformation
 
 from configs import default
 from gradaccum import baselines
+from gradaccum import edge_cases
 from gradaccum import parallel
 from gradaccum import run as runs
 from gradaccum.errors import choose
@@ -44,8 +45,9 @@ def create_model(
 
 @parallel.shared
 def loss_fn(model: nnx.Module, batch: data.Batch) -> tuple:
-  """Returns the *scores*: the summed loss, the count, and the metrics' sums."""
-  mask, labels = batch['mask'], batch['label']  # Padding has a false mask.
+  """Returns the *summed* loss, the count of examples, and the metrics."""
+  # An epoch's last batch is padded to the usual size. Padding has a false mask.
+  mask, labels = batch['mask'], batch['label']
   logits = model(batch['image'] / 255, mask, batch['key'])  # Keys for dropout.
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
   accuracy = metrics.Accuracy.from_model_output(
@@ -53,24 +55,95 @@ def loss_fn(model: nnx.Module, batch: data.Batch) -> tuple:
   return jnp.sum(losses, where=mask), jnp.sum(mask), accuracy
 
 
+class Scores(NamedTuple):
+  """The three results of `loss_fn`, by name."""
+
+  loss: jax.Array
+  count: jax.Array
+  metrics: Any
+
+
+@edge_cases.guard_micro_step
 def micro_step(model: nnx.Module, batch: data.Batch) -> tuple:
   """Returns the gradient of one micro-batch's summed loss, and its scores."""
-  # JAX wants plain arrays, so take the model apart: its structure, its weights,
-  # and the rest (`...`), which is its *state*, such as BatchNorm's averages.
+
+  def summed_loss(model: nnx.Module) -> tuple:
+    scores = Scores(*loss_fn(model, batch))
+    return scores.loss, scores
+
+  # Keep the gradients of the weights. A model may hold counters too, as ints.
+  grads, scores = nnx.grad(summed_loss, has_aux=True, allow_int=True)(model)
+  return nnx.state(grads, nnx.Param), scores
+
+
+# To *donate* the model and optimizer lets the new arrays overwrite the old.
+@nnx.jit(static_argnames=('k', 'observe'), donate_argnums=(0, 1))
+@parallel.per_device
+def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
+                superbatch: data.Batch, k: int, observe: Callable) -> tuple:
+  """The first way: one compiled call, which loops over the k micro-batches."""
+  # A compiled loop can't change an object made outside it. So split the model
+  # into its structure, its weights, and the rest (`...`), such as BatchNorm's
+  # averages. That *state* changes in each micro-step; the weights don't.
   graphdef, weights, state = nnx.split(model, nnx.Param, ...)
 
-  def summed_loss(weights: nnx.State) -> tuple:
+  def turn(carry: tuple, batch: data.Batch) -> tuple:
+    accumulator, state = carry
     copy = nnx.merge(graphdef, weights, state, copy=True)
-    scores = loss_fn(copy, batch)
-    return scores[0], (scores, nnx.state(copy, nnx.Not(nnx.Param)))
+    grads, scores = micro_step(copy, batch)  # Its activations end here.
+    accumulator = optax.tree.add(accumulator, grads)  # Sum.
+    carry = accumulator, nnx.state(copy, nnx.Not(nnx.Param))
+    return carry, (scores, observe(copy, grads, accumulator))
 
-  grads, (scores, new_state) = jax.grad(summed_loss, has_aux=True)(weights)
+  # `lax.scan` runs `carry, output = turn(carry, batch)` for each micro-batch.
+  # It returns the last carry, and the k outputs stacked into arrays.
+  batches, zeros = cut(superbatch, k), optax.tree.zeros_like(weights, float)
+  carry, (scores, seen) = jax.lax.scan(turn, (zeros, state), batches)
+  accumulator, state = carry
+  nnx.update(model, state)
+  edge_cases.keep_written_weights(loss_fn, model, batches)
 
-  # A micro-batch of padding alone may compute 0 / 0. Keep nothing of it.
-  _, count, _ = scores
-  nnx.update(model, optax.tree.where(count > 0, new_state, state))
-  result = grads, scores
-  return optax.tree.where(count > 0, result, optax.tree.zeros_like(result))
+  accumulator, scores = parallel.sum_over_devices((accumulator, scores))
+  count = scores.count.sum(dtype=float)  # Count.
+  optimizer.update(model, divide(accumulator, count, weights))  # Divide.
+  return scores, seen
+
+
+def with_multisteps(tx: GradientTransformation, k: int) -> Any:
+  """Wraps the optimizer `tx`, so that it sums k gradients and then runs."""
+
+  # By default MultiSteps divides by k, which is wrong if the counts differ.
+  # So have it only sum, and put a division by the count in front of `tx`.
+  def by_count(accumulator: Any, state: Any, params: Any, count: Any) -> tuple:
+    return divide(accumulator, count, params), state
+
+  mean = optax.GradientTransformationExtraArgs(optax.init_empty_state, by_count)
+  return optax.MultiSteps(
+      optax.chain(mean, tx), k, use_grad_mean=False, accumulator_dtype=float)
+
+
+def multisteps_update(model: nnx.Module, optimizer: nnx.Optimizer,
+                      superbatch: data.Batch, k: int,
+                      observe: Callable) -> tuple:
+  """The second way: k compiled calls. The optimizer holds the accumulator."""
+  batches, count, outputs = cut(superbatch, k), jnp.zeros(()), []
+  for i in range(k):
+    batch = jax.tree.map(operator.itemgetter(i), batches)  # Micro-batch i.
+    count, output = multisteps_turn(model, optimizer, batch, count, observe)
+    outputs.append(output)
+  return jax.tree.map(lambda *xs: jnp.stack(xs), *outputs)  # As a scan does.
+
+
+@nnx.jit(static_argnames='observe', donate_argnums=(0, 1))
+@edge_cases.guard_multisteps
+def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer,
+                    batch: data.Batch, count: Any, observe: Callable) -> tuple:
+  """An ordinary training step, but only every k-th call moves the weights."""
+  grads, scores = micro_step(model, batch)
+  seen = observe(model, grads, optimizer.opt_state)
+  count += scores.count  # Count. Optax passes it on to `by_count`.
+  optimizer.update(model, grads, count=count)  # Sum, and on call k, divide.
+  return count, (scores, seen)
 
 
 def cut(superbatch: data.Batch, k: int) -> data.Batch:
@@ -79,86 +152,9 @@ def cut(superbatch: data.Batch, k: int) -> data.Batch:
 
 
 def divide(accumulator: Any, count: jax.Array, weights: Any) -> Any:
-  """Returns the mean gradient, in the types that the weights have."""
+  """Returns the mean gradient. The sum is float32; the weights may not be."""
   mean = optax.tree.scale(jnp.where(count > 0, 1 / count, 0), accumulator)
   return optax.tree.cast_like(mean, weights)
-
-
-# To *donate* the model and optimizer lets the new arrays overwrite the old.
-@nnx.jit(static_argnames=('k', 'observe'), donate_argnums=(0, 1))
-@parallel.per_device
-def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
-                superbatch: data.Batch, k: int, observe: Callable) -> tuple:
-  """By hand: one compiled call, which loops over the k micro-batches."""
-  graphdef, weights, state = nnx.split(model, nnx.Param, ...)
-
-  # `lax.scan` loops, handing on the *carry* and stacking each turn's `row`.
-  def turn(carry: tuple, batch: data.Batch) -> tuple:
-    state, accumulator = carry
-    copy = nnx.merge(graphdef, weights, state, copy=True)
-    grads, scores = micro_step(copy, batch)  # Its activations end here.
-    accumulator = optax.tree.add(accumulator, grads)
-    row = scores, observe(copy, grads, accumulator)
-    return (nnx.state(copy, nnx.Not(nnx.Param)), accumulator), row
-
-  zeros = optax.tree.zeros_like(weights, float)  # At least float32, for sums.
-  carry, (scores, seen) = jax.lax.scan(turn, (state, zeros), cut(superbatch, k))
-  state, accumulator = carry
-  nnx.update(model, state)
-
-  accumulator, scores = parallel.sum_over_devices((accumulator, scores))
-  _, counts, _ = scores
-  optimizer.update(model, divide(accumulator, counts.sum(dtype=float), weights))
-  return scores, seen
-
-
-def with_multisteps(tx: GradientTransformation, k: int) -> Any:
-  """Wraps the optimizer `tx`, to sum k gradients and divide before it runs."""
-
-  # Left to itself, MultiSteps divides by k, which is wrong if counts differ.
-  # It runs this on every call, but keeps only the k-th result.
-  def apply(accumulator: Any, opt_state: Any, params: Any, count: Any) -> Any:
-    return tx.update(divide(accumulator, count, params), opt_state, params)
-
-  multi = optax.MultiSteps(
-      optax.GradientTransformationExtraArgs(tx.init, apply), k,
-      use_grad_mean=False, accumulator_dtype=float)
-
-  # MultiSteps makes zeros by multiplying by 0, which would keep a NaN for good.
-  # So select true zeros: as the change until call k, and the accumulator then.
-  def update(grads: Any, opt_state: Any, params: Any, count: Any) -> Any:
-    grads = optax.tree.cast_like(grads, opt_state.acc_grads)  # The accumulator.
-    change, opt_state = multi.update(grads, opt_state, params, count=count)
-    applied = opt_state.mini_step == 0  # It wraps around on the k-th call.
-    zeros = optax.tree.zeros_like(grads)
-    change = optax.tree.where(applied, change, zeros)
-    accumulator = optax.tree.where(applied, zeros, opt_state.acc_grads)
-    return change, opt_state._replace(acc_grads=accumulator)
-
-  return optax.GradientTransformationExtraArgs(multi.init, update)
-
-
-@nnx.jit(static_argnames='observe', donate_argnums=(0, 1))
-def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer,
-                    batch: data.Batch, count: Any, observe: Callable) -> tuple:
-  grads, scores = micro_step(model, batch)
-  count += scores[1]  # The examples so far. It is handed on to `apply`.
-  row = scores, observe(model, grads, optimizer.opt_state)
-  # Only every k-th call moves a weight, though `optimizer.step` counts all.
-  optimizer.update(model, grads, count=count)
-  return count, row
-
-
-def multisteps_update(model: nnx.Module, optimizer: nnx.Optimizer,
-                      superbatch: data.Batch, k: int,
-                      observe: Callable) -> list:
-  """By Optax: k compiled calls, and the optimizer holds the accumulator."""
-  batches, count, rows = cut(superbatch, k), jnp.zeros(()), []
-  for i in range(k):
-    batch = jax.tree.map(operator.itemgetter(i), batches)
-    count, row = multisteps_turn(model, optimizer, batch, count, observe)
-    rows.append(row)
-  return rows
 
 
 def strategies(tx: GradientTransformation, k: int) -> dict[str, tuple]:
@@ -190,17 +186,17 @@ def create_optimizer(config: ConfigDict, updates_per_epoch: int) -> tuple:
   return tx, schedule
 
 
-def evaluate(model: nnx.Module, split: data.Split, rows: int) -> dict:
-  """Puts the model in eval mode and scores every example, `rows` at a time."""
+def evaluate(model: nnx.Module, split: data.Split, size: int) -> dict:
+  """Puts the model in eval mode and scores every example, `size` at a time."""
   model.eval()
   score = jax.jit(loss_fn)
-  return runs.means([score(model, x) for x in data.batches(split, rows)])
+  return runs.means([score(model, x) for x in data.batches(split, size)])
 
 
 def train_and_evaluate(
     config: ConfigDict, workdir: str | os.PathLike[str]) -> nnx.Module:
   """Trains, writes the results to `workdir`; returns the model in eval mode."""
-  # `run` looks on. It sees to checks, tables, logs, checkpoints and Ctrl-C.
+  # `run` validates, prints, logs and saves. It does not train.
   with runs.begin(config, workdir, default.get_config()) as run:
     config = run.config
     model = create_model(config, run.image_shape, run.num_classes)

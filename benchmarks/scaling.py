@@ -16,9 +16,8 @@ import jax
 
 from configs import quick
 from gradaccum.mnist import data
-from gradaccum.mnist import models
-from gradaccum.run import budget
 from gradaccum.run import logs
+from gradaccum.run import sizes
 import train
 
 
@@ -31,19 +30,20 @@ def run(epochs: int) -> tuple[float, float]:
          f'--workdir={workdir}'], stdout=subprocess.DEVNULL,
         env=os.environ | {'JAX_ENABLE_COMPILATION_CACHE': 'false'})
     peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024  # Linux counts KiB.
-    lines = logs.read_lines(pathlib.Path(workdir, 'metrics.jsonl'))
+    lines = logs.read(pathlib.Path(workdir), 'metrics')
     rate = statistics.median(line['examples_per_second'] for line in lines)
   return rate, peak
 
 
 def compile_seconds(k: int) -> float:
   config = quick.get_config()
-  model, (tx, _) = models.create(config), train.create_optimizer(config, 47)
+  model = train.create_model(config, (28, 28, 1), 10)
+  tx, _ = train.create_optimizer(config, 47)
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   jax.clear_caches()
   start = time.perf_counter()
   train.scan_update.lower(
-      model, optimizer, data.blank_batch(32 * k), k, budget.unobserved
+      model, optimizer, data.blank_batch(32 * k), k, sizes.unobserved
   ).compile()
   return time.perf_counter() - start
 

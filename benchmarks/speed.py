@@ -31,8 +31,8 @@ from configs import default
 from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import budget
 from gradaccum.run import logs
+from gradaccum.run import sizes
 import train
 
 EXAMPLES = default.get_config().trace_every * BATCH  # A turn holds one trace.
@@ -62,7 +62,7 @@ class Trainer(threading.Thread):
     self.paused.get()
 
   def rates(self) -> list[float]:
-    lines = logs.read_lines(self.path / 'metrics.jsonl')
+    lines = logs.read(self.path, 'metrics')
     return [line['examples_per_second'] for line in lines]
 
 
@@ -102,7 +102,7 @@ def stock(split: data.Split, name: str) -> Turn:
   update, _ = train.strategies(tx, K).get(name, (microbatch, tx))
 
   def work() -> nnx.Module:
-    update(model, optimizer, batch, K, budget.unobserved)
+    update(model, optimizer, batch, K, sizes.unobserved)
     return model
 
   return timed(work, BATCH)

@@ -1,6 +1,7 @@
 """What train.py's two steps are compared with: a Python loop, and no loop.
 
-Each takes train.py's `micro_step`, and then what `scan_update` takes.
+Each takes train.py's `micro_step`, and then what `scan_update` takes. Each
+returns a list, with the scores of each micro-step and what `observe` saw.
 """
 
 from collections.abc import Callable
@@ -22,11 +23,11 @@ def whole_update(
   """No accumulation: the whole superbatch at once, whatever k is."""
   grads, scores = micro_step(model, superbatch)
   grads = optax.tree.cast(grads, float)
-  row = scores, observe(model, grads, grads)
+  seen = observe(model, grads, grads)
 
   _, count, _ = scores
   _optimize(model, optimizer, grads, count)
-  return [row]
+  return [(scores, seen)]
 
 
 def loop_update(
@@ -34,19 +35,15 @@ def loop_update(
     superbatch: Any, k: int, observe: Callable,
 ) -> list:
   """The PyTorch habit: zero the gradients, add k times, then apply."""
-  batches, sums, rows = gradient.split(superbatch, k), _zeros(model), []
+  batches, outputs = gradient.split(superbatch, k), []
+  sums = _zeros_like((nnx.state(model, nnx.Param), 0))  # Accumulator and count.
   for i in range(k):
     batch = jax.tree.map(operator.itemgetter(i), batches)
-    sums, row = _add(micro_step, model, sums, batch, observe)
-    rows.append(row)
+    sums, output = _add(micro_step, model, sums, batch, observe, i == k - 1)
+    outputs.append(output)
 
   _apply(model, optimizer, *sums)
-  return rows
-
-
-def _zeros(model: nnx.Module) -> tuple:
-  """Returns an empty accumulator, and an empty count."""
-  return _zeros_like((nnx.state(model, nnx.Param), 0))
+  return outputs
 
 
 @jax.jit
@@ -57,9 +54,15 @@ def _zeros_like(tree: Any) -> Any:
 @nnx.jit(static_argnums=(0, 4), donate_argnums=(1, 2))
 def _add(
     micro_step: Callable, model: nnx.Module, sums: tuple, batch: Any,
-    observe: Callable,
+    observe: Callable, is_last: Any,
 ) -> tuple:
+  before = jax.tree.map(lambda x: x, nnx.state(model, nnx.Param))
   grads, scores = micro_step(model, batch)
+  # If the forward pass writes to the weights, keep only the last write.
+  nnx.update(model, jax.tree.map(
+      lambda new, old: new if new is old else jax.lax.select(is_last, new, old),
+      nnx.state(model, nnx.Param), before))
+
   _, count, _ = scores
   accumulator, count = optax.tree.add(sums, (grads, count))
   return (accumulator, count), (scores, observe(model, grads, accumulator))

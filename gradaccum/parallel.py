@@ -25,18 +25,18 @@ _AXIS = 'devices'
 
 @functools.cache  # The same function again is traced once.
 def shared(loss_fn: Callable) -> Callable:
-  """Returns a loss that deals the rows of its batch out to the devices."""
+  """Returns a loss that shards the examples of its batch over the devices."""
 
-  def deal(x: Any) -> Any:
+  def shard(x: Any) -> Any:
     if not isinstance(x, jax.core.Tracer) or len(x) % jax.device_count():
       return x
     return jax.lax.with_sharding_constraint(x, NamedSharding(_mesh(), P(_AXIS)))
 
   @functools.wraps(loss_fn)
   def shared_loss(model: Tree, batch: Tree) -> Tree:
-    # Under a mesh, such as `per_device`'s, the rows have their places already.
+    # Under a mesh, such as `per_device`'s, the batch is sharded already.
     if jax.device_count() > 1 and jax.sharding.get_abstract_mesh().empty:
-      batch = jax.tree.map(deal, batch)
+      batch = jax.tree.map(shard, batch)
     return loss_fn(model, batch)
 
   return shared_loss
@@ -58,13 +58,13 @@ def per_device(update: Callable) -> Callable:
       return update(model, optimizer, superbatch, k, observe)
     graphdef, state = nnx.split((model, optimizer))
 
-    def own_rows(x: jax.Array) -> jax.Array:
+    def own_share(x: jax.Array) -> jax.Array:
       shares = x.reshape(k, jax.device_count(), -1, *x.shape[1:])
       return shares[:, jax.lax.axis_index(_AXIS)].reshape(-1, *x.shape[1:])
 
     def local(state: Tree, superbatch: Tree) -> Tree:
       pair = nnx.merge(graphdef, state, copy=True)
-      result = update(*pair, jax.tree.map(own_rows, superbatch), k, observe)
+      result = update(*pair, jax.tree.map(own_share, superbatch), k, observe)
       return result, nnx.state(pair)
 
     # `check_vma=False` keeps `jax.grad` from adding a sum of its own.
@@ -84,9 +84,16 @@ def sum_over_devices(tree: Tree) -> Tree:
   return tree
 
 
+def mean_over_devices(tree: Tree) -> Tree:
+  """Under `per_device`, averages what the devices computed."""
+  if _AXIS in jax.sharding.get_abstract_mesh().manual_axes:
+    return jax.lax.pmean(tree, _AXIS)
+  return tree
+
+
 def replicate(tree: Tree) -> Tree:
   """Puts the first host's values on every device."""
-  if jax.device_count() == 1:  # One program, or each shape would compile one.
+  if jax.device_count() == 1:  # Under one `jit`, so that it compiles once.
     return jax.jit(lambda tree: jax.tree.map(jnp.array, tree))(tree)
   if jax.process_count() > 1:
     tree = multihost_utils.broadcast_one_to_all(jax.device_get(tree))

@@ -10,9 +10,9 @@ import pytest
 import gradaccum
 from gradaccum.measure import memory
 from gradaccum.mnist import data
-from gradaccum.mnist import models
-from gradaccum.run import budget
+from gradaccum.run import console
 from gradaccum.run import diagnostics
+from gradaccum.run import sizes
 import helpers
 import train
 
@@ -26,7 +26,7 @@ def stock():
   """The CNN, with the convolution that accelerators get."""
   with pytest.MonkeyPatch.context() as patch:
     patch.setattr(jax, 'default_backend', lambda: 'gpu')
-    return models.create(helpers.make_config('sample'))
+    return helpers.create_model(helpers.make_config('sample'))
 
 
 def lowered(function, *args):
@@ -40,7 +40,7 @@ def lowered(function, *args):
 def test_every_update_lowers(stock, name, traced):
   steps = helpers.Steps(name, train.loss_fn, SGD, 2, stock)
   observe = (
-      diagnostics.Tracer(stock, 10).observe if traced else budget.unobserved)
+      diagnostics.Recorder(stock, 10).observe if traced else sizes.unobserved)
   graphdef, state = nnx.split((steps.model, steps.optimizer))
 
   def update(state, batch):
@@ -60,7 +60,7 @@ def test_the_function_and_evaluation_lower(stock):
 def test_stock_convolutions_train_as_ours_do(stock):
   ours, theirs = (
       helpers.Steps('loop', train.loss_fn, SGD, 2, model)
-      for model in (models.create(helpers.make_config('sample')), stock))
+      for model in (helpers.create_model(helpers.make_config('sample')), stock))
   batch = next(data.batches(data.load('sample')[0], 16))
   ours(batch), theirs(batch)
   assert helpers.gap(ours.state, theirs.state) < 1e-6
@@ -84,7 +84,7 @@ def test_a_tpus_temporaries_are_counted(tiny, tmp_path, monkeypatch, capsys):
 
 def test_a_gpu_keeps_no_temporaries_apart(monkeypatch):
   pretend(monkeypatch, peak_bytes_in_use=3 * GIB, peak_bytes_reserved=0)
-  [line] = budget.describe_device_peaks()
+  [line] = console.describe_device_peaks()
   assert 'the device: 3,072.00 MiB' in line and 'reserved' not in line
 
 

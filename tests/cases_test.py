@@ -15,8 +15,8 @@ from pytest import approx
 from gradaccum import run as runs
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import budget
 from gradaccum.run import diagnostics
+from gradaccum.run import sizes
 from helpers import ALL
 from helpers import gradients
 from helpers import linear_loss
@@ -115,9 +115,9 @@ def test_logged_norms(name):
     return (g @ model.w[...]).sum(), len(g), ()
 
   steps = Steps(name, loss_fn, SGD, 2, Weight([0.0] * 4))
-  tracer = diagnostics.Tracer(steps.model, 4)
-  result = steps(np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]), tracer.observe)
-  first, second = tracer.rows(result, steps.optimizer, 1, {})
+  recorder = diagnostics.Recorder(steps.model, 4)
+  result = steps(np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]), recorder.observe)
+  first, second = recorder.rows(result, steps.optimizer, 1, {})
   assert [first['grad_norm'], second['grad_norm']] == [5, 5]
   assert [first['accum_norm'], second['accum_norm']] == [5, 4]
   assert [first['cosine'], second['cosine']] == [None, approx(7 / 25)]
@@ -223,7 +223,7 @@ def test_programs_do_not_grow_with_k(name):
 
     def run(state):
       pair = nnx.merge(graphdef, state, copy=True)
-      steps.update(*pair, gradients([1] * k), k, budget.unobserved)
+      steps.update(*pair, gradients([1] * k), k, sizes.unobserved)
 
     calls = [x.params.get('jaxpr') for x in jax.make_jaxpr(run)(state).eqns]
     return max(str(call).count(' = ') for call in set(calls))

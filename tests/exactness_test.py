@@ -10,8 +10,8 @@ import optax
 import pytest
 
 from gradaccum.mnist import data
-from gradaccum.mnist import models
 from gradaccum.run import diagnostics
+import helpers
 from helpers import gap
 from helpers import make_config
 from helpers import SPLITTING
@@ -23,7 +23,7 @@ SGD = optax.sgd(0.05)
 
 @functools.cache
 def first_model(**overrides):
-  return models.create(make_config('sample', **overrides))
+  return helpers.create_model(make_config('sample', **overrides))
 
 
 def after(name, k, model, batch):
@@ -106,11 +106,11 @@ def test_batchnorm_is_ghost_batch_norm_and_never_sees_padding():
 def test_tracing_leaves_the_weights_alone_and_tells_the_truth(name):
   model, batch = first_model(), next(digits(100, 128))
   steps = Steps(name, train.loss_fn, SGD, 4, model)
-  tracer = diagnostics.Tracer(steps.model, 10)
-  result = steps(batch, tracer.observe)
+  recorder = diagnostics.Recorder(steps.model, 10)
+  result = steps(batch, recorder.observe)
   assert gap(steps.model, after(name, 4, model, batch)) == 0
 
-  rows, so_far = tracer.rows(result, steps.optimizer, 1, {}), 0
+  rows, so_far = recorder.rows(result, steps.optimizer, 1, {}), 0
   for i, row in enumerate(rows):
     own = batch['mask'] & (np.arange(128) // 32 == i)
     moved = after('none', 1, model, batch | {'mask': own})

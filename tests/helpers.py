@@ -20,8 +20,9 @@ import pytest
 from configs import default
 from gradaccum.measure import record
 from gradaccum.mnist import models
-from gradaccum.run import budget
-from gradaccum.run import snapshot as _snapshot
+from gradaccum.run import sizes
+from gradaccum.run import snapshot as snapshots
+import train
 
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
@@ -145,7 +146,7 @@ class Steps:
     self.k, self.model = k, nnx.merge(graphdef, jax.tree.map(jnp.copy, state))
     self.optimizer = nnx.Optimizer(self.model, tx, wrt=nnx.Param)
 
-  def __call__(self, superbatch, observe=budget.unobserved):
+  def __call__(self, superbatch, observe=sizes.unobserved):
     """Makes one update. Returns `(scores, seen)` for each micro-step."""
     result = self.update(
         self.model, self.optimizer, superbatch, self.k, observe)
@@ -154,12 +155,12 @@ class Steps:
   @property
   def state(self):
     """The `params`, `model_state` and `opt_state`, as plain arrays."""
-    return jax.device_get(_snapshot.unwrap_keys(
-        _snapshot.take(self.model, self.optimizer, 0)))
+    return jax.device_get(snapshots.unwrap_keys(
+        snapshots.take(self.model, self.optimizer, 0)))
 
   def size(self, superbatch):
-    return budget.size(
-        self.update, self.model, self.optimizer, superbatch, self.k)
+    return sizes.of_update(
+        self.update, self.model, self.optimizer, superbatch, self.k)[0]
 
 
 def moves(name, tx, k, superbatches, model=None):
@@ -187,6 +188,10 @@ def x64():
     yield
   finally:
     jax.config.update('jax_enable_x64', False)
+
+
+def create_model(config):
+  return train.create_model(config, (28, 28, 1), 10)
 
 
 def small_model(config, image_shape, num_classes):

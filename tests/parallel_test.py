@@ -12,7 +12,7 @@ from gradaccum import parallel
 from gradaccum.errors import InputError
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import budget
+from gradaccum.run import sizes
 from gradaccum.run import validation
 import helpers
 import train
@@ -28,7 +28,7 @@ def program(name, model, optimizer, batch):
 
   def run(state, batch):
     pair = nnx.merge(graphdef, state, copy=True)
-    update(*pair, batch, k, budget.unobserved)
+    update(*pair, batch, k, sizes.unobserved)
     return nnx.state(pair)
 
   batch = jax.tree.map(lambda x: x[:rows], batch)
@@ -60,7 +60,7 @@ def measure():
           'rows': sorted({int(n) for n in re.findall(
               r'f32\[(\d+),16\]\S* (?:dot|fusion)\(', text)} - {16, 784})}
   try:
-    validation.check(helpers.make_config('sample', batch_size=12), '.')
+    validation.check_sizes(12, 4)
   except InputError as error:
     result['refusal'] = str(error)
   print(json.dumps(result))

@@ -61,6 +61,48 @@ def test_nans_in_a_micro_batch_of_padding_are_dropped(name):
 
 
 @every
+@pytest.mark.parametrize('w', [0.0, 1.0])  # At 0, every loss is 0 too.
+def test_a_loss_that_comes_with_a_count_of_0_is_kept(name, w):
+  def positives_only(model, batch):
+    return (batch['g'] * model.w[...]).sum(), batch['count'].sum(), ()
+
+  steps = Steps(name, positives_only, SGD, 4, Weight(w))
+  steps(gradients([1, 2, 3, 4], count=[1, 0, 0, 0]))
+  assert steps.model.w[...] == w - 10
+
+
+class Doubling(Weight):
+  """Its forward pass writes to its weight, as `nnx.WeightNorm`'s does."""
+
+  def __call__(self, g):
+    self.w[...] = 2 * self.w[...]
+    return g * self.w[...]**2
+
+
+@every
+def test_a_written_weight_starts_each_micro_step_alike_and_is_kept_once(name):
+  def loss_fn(model, batch):
+    return (model(batch['g']) * batch['count']).sum(), batch['count'].sum(), ()
+
+  tx = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.125))
+  batch = gradients([1, 2, 3, 9], count=[1, 1, 1, 0])
+  model = Doubling(1.0)
+  steps = Steps(name, loss_fn, tx, 4, model)
+  steps(batch)
+  assert steps.model.w[...] == 2 - 0.125 * (8 * 2 + 0.5 * 2)
+
+
+@pytest.mark.parametrize('name', ['scan', 'multisteps'])
+def test_both_steps_return_stacked_scores_with_names(name):
+  steps = Steps(name, linear_loss, SGD, 2, Weight(1.0))
+  scores, seen = steps.update(
+      steps.model, steps.optimizer, gradients([1, 2, 3, 4]), 2,
+      lambda model, grads, _: grads['w'][...])
+  assert (scores.loss.tolist(), scores.count.tolist()) == ([3, 7], [2, 2])
+  assert seen.tolist() == [3, 7]
+
+
+@every
 def test_optimizer_that_would_choke_on_a_partial_sum(name):
   tx = optax.stateless(lambda g, _: jax.tree.map(lambda x: -x / abs(x), g))
   assert moves(name, tx, 2, [gradients([0, 3])])[0] == [1]
@@ -97,6 +139,7 @@ def test_multisteps_is_optaxs_own():
   for _ in range(2):
     rows = steps(gradients([1, 2, 4]), snapshot)
   held = [seen for _, seen in rows]
+  assert type(steps.optimizer.tx) is optax.MultiSteps
   assert all(isinstance(x, optax.MultiStepsState) for x in held)
   assert [x.acc_grads['w'][...] for x in held] == [0, 1, 3]
   assert [x.mini_step[...] for x in held] == [0, 1, 2]

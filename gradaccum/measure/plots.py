@@ -31,32 +31,39 @@ def panels(rows: int, columns: int, height: float = 3.2) -> tuple[Figure, Any]:
 def memory_over_time(rows: Rows) -> Figure:
   """Draws k small teeth on the accumulator, and the whole batch's tall one."""
   figure, axes = panels(1, 2)
-  _teeth(axes, rows)
-  legend(figure, axes[0])
+  _teeth(figure, axes, rows)
   return figure
 
 
 def update(rows: Rows, strategy: str) -> Figure:
-  """Draws the trace of one update, beside the whole batch if it was run."""
+  """Draws one update as its table shows it, and the norms of its gradients."""
   measured = rows[0].get('bytes_before') is not None
   figure, grid = panels(1 + measured, 2)
-  norms, grads = grid.flat[:2]
-  x, whole = column(rows, 'micro_step'), rows[-1].get('whole_batch')
-  for axes, micro, mean in (
-      (norms, 'grad_norm', 'accum_norm'),
-      (grads, 'watched_grad', 'watched_mean')):
-    axes.bar(x, column(rows, micro), color='#CCCCCC', label='this micro-batch')
-    axes.plot(x, column(rows, mean), label='mean so far',
+  sums, norms = grid.flat[:2]
+  x, counts = column(rows, 'micro_step'), column(rows, 'examples')
+  whole = rows[-1].get('whole_batch') or {}
+
+  for axes, own, so_far, label, times in (
+      (sums, 'watched_grad', 'watched_mean', 'accumulator', counts),
+      (norms, 'grad_norm', 'accum_norm', 'mean so far', None)):
+    # Every release logs means. Times their counts, they are the table's sums.
+    each, total = (1, 1) if times is None else (times, times.cumsum())
+    axes.bar(x, column(rows, own) * each, color='#CCCCCC',
+             label='this micro-batch')
+    axes.plot(x, column(rows, so_far) * total, label=label,
               **STYLES.get(strategy, OTHER_STYLE))
-    if whole and whole[micro] is not None:
-      axes.axhline(whole[micro], color='black', ls='--', label='whole batch')
+    if whole.get(own) is not None:
+      axes.axhline(whole[own] * np.max(total), color='black', ls='--',
+                   label='whole batch')
     axes.set_xlabel('micro-step')
     axes.locator_params('x', integer=True, min_n_ticks=1)
-  norms.set_ylabel('norm of the gradient')
-  grads.set_ylabel('gradient of the watched weight')
+    axes.legend(fontsize=9, ncols=3, loc='lower center', frameon=False,
+                bbox_to_anchor=(0.5, 1), columnspacing=1)
+  sums.set_ylabel("one weight's gradient\nof the summed loss")
+  norms.set_ylabel("norm of all the weights'\ngradient of the mean loss")
+
   if measured:
-    _teeth(grid[1], rows)
-  legend(figure, norms, *grid.flat[2:3])
+    _teeth(figure, grid[1], rows)
   figure.suptitle(f'Update {rows[0]["update"]} under {strategy}')
   return figure
 
@@ -69,12 +76,11 @@ def breakdown(sizes: Mapping[str, Mapping[str, Any]]) -> Figure:
   return figure
 
 
-def _teeth(pair: Any, rows: Rows) -> None:
-  k, whole = len(rows), rows[-1].get('whole_batch')
-  runs = [rows, [whole] if whole else []]
-  if rows[0].get('bytes_before') is None:
-    runs[0] = []
-  accumulator = rows[0]['accumulator_bytes'] / memory.MIB * (k > 1)
+def _teeth(figure: Figure, pair: Any, rows: Rows) -> None:
+  k = len(rows)
+  runs = [[row for row in rows if row['bytes_before'] is not None],
+          [row['whole_batch'] for row in rows if row.get('whole_batch')]]
+  accumulator = rows[0]['accumulator_bytes'] / memory.MIB if rows else 0
   titles = f'{k} micro-batch{"es" * (k > 1)}', 'the whole batch at once'
   top = 0.0
   for axes, steps, title, held in zip(
@@ -102,11 +108,9 @@ def _teeth(pair: Any, rows: Rows) -> None:
         (x[y.argmax()], y.max()), (0, 3), textcoords='offset points',
         ha='center' if x[y.argmax()] > 0.1 else 'left')
     top = max(top, y.max())
-    if peak := max(row.get('peak_bytes') or 0 for row in steps) / memory.MIB:
-      axes.axhline(peak, color='black', ls=':', label="compiled peak (XLA's)")
-      top = max(top, peak)
   for axes in pair:
     axes.set_ylim(0, 1.12 * top or 1)
+  legend(figure, pair[0])
 
 
 def column(rows: Rows, key: str) -> np.ndarray:
@@ -129,8 +133,8 @@ def stack(axes: Any, sizes: Mapping[str, Mapping[str, Any]]) -> None:
   axes.invert_yaxis()
 
 
-def legend(figure: Figure, *axes: Any) -> None:
-  handles = [x for one in axes for x in one.get_legend_handles_labels()[0]]
+def legend(figure: Figure, axes: Any) -> None:
+  handles, _ = axes.get_legend_handles_labels()
   figure.legend(
       handles=handles, loc='outside lower center', ncols=6, frameon=False,
       fontsize=9, columnspacing=1)

@@ -4,7 +4,7 @@
 A weight is named like `layer.bias[3]`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 import math
 import re
 from typing import Any
@@ -16,6 +16,7 @@ import numpy as np
 
 Tree = Any
 Row = dict[str, Any]  # A line of trace.jsonl; None is "undefined".
+BYTES = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
 
 
 def observe(weights: Tree, grads: Tree, accumulator: Tree, weight: str) -> Tree:
@@ -28,32 +29,37 @@ def observe(weights: Tree, grads: Tree, accumulator: Tree, weight: str) -> Tree:
 
 
 def unstack(tree: Tree) -> list[Tree]:
-  """Turns arrays with a row per micro-step into a list of rows, on the host."""
+  """Turns arrays that are stacked by micro-step into a list, on the host."""
   tree = jax.device_get(tree)
   return [jax.tree.map(lambda x, i=i: x[i], tree)
           for i in range(len(jax.tree.leaves(tree)[0]))]
 
 
-def rows(seen: Sequence[Mapping], update: int, value_after: float) -> list[Row]:
+def rows(outputs: Sequence[tuple], update: int, value_after: float,
+         mean: float | None) -> list[Row]:
   """Turns what `observe` saw into a row per micro-step.
 
   Args:
-    seen: its results, each with the micro-batch's `loss` and `count` added.
+    outputs: for each, its `(loss, count, ...)` and the result of `observe`.
     update: the number of the update.
     value_after: the weight, once the optimizer has moved it.
+    mean: the gradient that the optimizer got for it, if that is known. Dividing
+      here instead would hide a mistake in the update's own division.
   """
   result, so_far, before = [], 0.0, 0.0
-  for i, now in enumerate(jax.tree.map(lambda x: x.item(), seen)):
-    count, so_far = float(now['count']), so_far + now['count']
+  for i, (scores, seen) in enumerate(outputs):
+    now = jax.tree.map(lambda x: x.item(), seen)
+    loss, count = map(float, scores[:2])
+    so_far += count
     grad, accum = (sum(now[x].values()) for x in ('grad_grad', 'accum_accum'))
     overlap = (accum - before - grad) / 2  # |a + g|^2 = |a|^2 + 2 a.g + |g|^2
     cosine = ratio(overlap, math.sqrt(grad * before))
     before = accum
-    applied = i == len(seen) - 1
+    applied = i == len(outputs) - 1
     result.append({
         'update': update, 'micro_step': i + 1,
         'examples': int(count) if count.is_integer() else count,
-        'loss': ratio(now['loss'], count),
+        'loss': ratio(loss, count), 'loss_sum': finite(loss),
         'grad_norm': ratio(math.sqrt(grad), count),
         'accum_norm': ratio(math.sqrt(accum), so_far),
         'cosine': None if cosine is None else float(np.clip(cosine, -1, 1)),
@@ -62,10 +68,13 @@ def rows(seen: Sequence[Mapping], update: int, value_after: float) -> list[Row]:
         'layer_accum_norms': _norms(now['accum_accum'], so_far),
         'watched_grad': ratio(now['grad'], count),
         'watched_mean': ratio(now['accum'], so_far),
-        'watched_grad_sum': ratio(now['grad'], 1),
-        'watched_accumulator': ratio(now['accum'], 1),
-        'watched_value': ratio(value_after if applied else now['value'], 1),
+        'watched_grad_sum': finite(now['grad']),
+        'watched_accumulator': finite(now['accum']),
+        'watched_value': finite(value_after if applied else now['value']),
+        **dict.fromkeys(BYTES),
         **{x: now[x] for x in ('mini_step', 'gradient_step') if x in now}})
+  if mean is not None:
+    result[-1]['watched_mean'] = finite(mean)
   return result
 
 
@@ -90,10 +99,6 @@ class NoiseScale:
       noise = (parts - size * whole) / (len(micro) - 1)
       self._noise = self._decay * self._noise + noise
       self._signal = self._decay * self._signal + whole - noise / size
-    return self.value
-
-  @property
-  def value(self) -> float | None:
     return max(self._noise, 0) / self._signal if self._signal > 0 else None
 
 
@@ -132,7 +137,7 @@ def by_gradient(grads: Tree) -> str:
   return _name(name, arrays[name], abs(arrays[name]).argmax())
 
 
-def by_shape(weights: Tree, outputs: int = 0) -> str:
+def by_shape(weights: Tree, outputs: int) -> str:
   """Guesses before any gradient is known: the last layer's bias, if it can.
 
   That is the smallest array, of those as wide as `outputs` if there are any.
@@ -145,9 +150,13 @@ def by_shape(weights: Tree, outputs: int = 0) -> str:
   return _name(name, x, row * width + min(3, width - 1))
 
 
+def finite(x: float) -> float | None:
+  """JSON can't hold a NaN or an infinity."""
+  return float(x) if math.isfinite(x) else None
+
+
 def ratio(a: float, b: float) -> float | None:
-  """Returns a / b, or None where JSON couldn't hold it."""
-  return float(a / b) if b and math.isfinite(a / b) else None
+  return finite(a / b) if b else None
 
 
 def _name(name: str, x: Any, position: int) -> str:
@@ -163,7 +172,7 @@ def _squares_by_layer(grads: Tree) -> dict[str, Any]:
     # Not `vdot`, whose float32 sum can be off in the fourth digit.
     squares[layer] = squares.get(layer, 0) + jnp.sum(x * x)
 
-  # A wrapper around one layer lends it its name: `norm1`, not `norm1.group`.
+  # A layer that is alone in a wrapper takes its name: `norm1.group` is `norm1`.
   tops = [re.sub(r'\.\D.*', '', layer) for layer in squares]
   return {
       top if tops.count(top) == 1 else layer: squares[layer]

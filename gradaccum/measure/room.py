@@ -2,16 +2,30 @@
 
 from collections.abc import Iterator
 import contextlib
+import pathlib
+import re
 
 import jax
 import psutil
 
 from gradaccum.measure import memory
 
+_CGROUP = pathlib.Path('/sys/fs/cgroup')
+_CGROUP_FILES = (  # A container's limit and its use, in versions 2 and 1.
+    ('memory.max', 'memory.current', 'memory.stat'),
+    ('memory/memory.limit_in_bytes', 'memory/memory.usage_in_bytes',
+     'memory/memory.stat'))
+
 
 def free_on_host() -> int:
   """Returns the bytes that this process may still allocate."""
   free = psutil.virtual_memory().available
+  for names in _CGROUP_FILES:  # psutil sees only the host, not the container.
+    with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
+      limit, used, stats = ((_CGROUP / name).read_text() for name in names)
+      cache = re.findall(r'^(?:in)?active_file (\d+)', stats, re.M)
+      free = min(free, int(limit) - int(used) + sum(map(int, cache)))
+
   if hasattr(psutil, 'RLIMIT_AS'):  # `ulimit -v`, where the system has it.
     process = psutil.Process()
     cap = process.rlimit(psutil.RLIMIT_AS)[0]

@@ -10,19 +10,17 @@ from typing import Any
 from flax import nnx
 import jax
 import jax.numpy as jnp
-from jax.tree_util import Partial
 import numpy as np
-import optax
 
-from gradaccum import checks
 from gradaccum import gradient
+from gradaccum.measure import comparison
 from gradaccum.measure import memory
 from gradaccum.measure import record
-from gradaccum.measure import replay as _replay
-from gradaccum.measure import report as _report
 from gradaccum.measure import room
 from gradaccum.measure import sizing
 from gradaccum.measure.memory import Tree
+from gradaccum.measure.replay import Replay
+from gradaccum.measure.report import Report
 
 # Compiling takes more than this, so a smaller excess is not worth avoiding.
 _SLACK = 32 * memory.MIB
@@ -33,11 +31,11 @@ def watch(
     *args: Any, wrt: Any = nnx.Param, weight: str | None = None,
     learning_rate: float = 0.1, memory_limit_mb: float = 0,
     picture: str | os.PathLike[str] | None = None,
-) -> _report.Report:
-  """Shows one update, micro-step by micro-step. It changes nothing.
+) -> Report:
+  """Shows one update of `value_and_grad`, step by step. It changes nothing.
 
   Args:
-    loss_fn: as for `value_and_grad`; so are the next four.
+    loss_fn: as for `value_and_grad`; so are the next five.
     model: an NNX module or any pytree of arrays.
     superbatch: arrays to split or, without k, a list of micro-batches.
     k: the number of micro-batches.
@@ -50,178 +48,99 @@ def watch(
     picture: a file in which to save the picture.
 
   Returns:
-    A report that prints as the table. A notebook shows the picture too.
+    A report that prints as its verdict and the table. A notebook shows the
+    picture too.
   """
-  batches = _micro_batches(superbatch, k)
-  replay = _prepare(loss_fn, model, batches, args, wrt, memory_limit_mb)
-  notes = [*_frozen(model), f'The loss received {_describe(batches[0])}.']
+  batches = micro_batches(superbatch, k)
+  flat = gradient.Flat(model, args, wrt)
+  resident = memory.nbytes((flat.arrays, batches))
+  replay = Replay(loss_fn, flat, wrt, resident, memory_limit_mb)
+  report = Report([], weight or '', math.nan, learning_rate)
 
-  sizes: list[Any] = [dict.fromkeys(_replay.FIELDS)] * len(batches)
-  with room.if_it_fits('observing the memory', notes):
-    split = replay.run(batches)
-    sizes, weight = split.sizes, weight or record.by_gradient(split.grads)
-    del split
-    notes.append(f"{_report.MEMORY_NOTE} No optimizer's state is counted.")
-  weight = weight or _choose_weight(replay, batches[0], notes)
-  before = float(record.read(replay.weights, weight))
+  with comparison.highest_precision():
+    with room.if_it_fits('the update', report.notes):
+      grads, after = _accumulate(replay, batches, report)
+    if report.rows:
+      replay.observe_memory(
+          flat.arrays, batches, report.rows, report.notes, memory.nbytes(grads))
+      update = comparison.Update(
+          replay, flat.arrays, after, batches, superbatch if k else None, grads)
+      _compare(update, report)
 
-  rows, grads = _accumulate(replay, batches, weight, learning_rate, notes)
-  for row, size in zip(rows, sizes, strict=True):
-    row.update(size)
-  report = _report.Report(
-      rows, weight, before, learning_rate, optax.tree.size(replay.weights),
-      notes=notes)
-
-  if len({tuple(np.shape(x)[1:] for x in jax.tree.leaves(batch))
-          for batch in batches}) > 1:
-    notes.append(
-        'Skipped the whole batch: micro-batches of different lengths make no '
-        'one array, and only you know how to pad them. To compare, pad them to '
-        'one length and mask the padding.')
-  elif grads is not None:
-    with room.if_it_fits('the whole batch', notes):
-      whole = superbatch if k else jax.tree.map(
-          lambda *xs: jnp.concatenate(xs), *batches)
-      _compare(report, replay, whole, grads)
-    if not report.rows[-1].get('whole_batch'):
-      notes.append('To compare with a whole batch, pass fewer rows.')
-
+  report.notes += [
+      *_frozen(flat), f'The loss received {_describe(batches[0])}. '
+      "No optimizer's state is counted in the memory."]
   if picture:
     report.plot().savefig(picture)
   return report
 
 
-def _micro_batches(superbatch: Tree, k: int | None) -> list[Tree]:
+def micro_batches(superbatch: Tree, k: int | None) -> list[Tree]:
   if k is None:  # Copies, since a loader may refill its arrays.
     return [jax.tree.map(jnp.array, x) for x in gradient.stream(superbatch)]
   batches = gradient.split(superbatch, k)
   return [jax.tree.map(operator.itemgetter(i), batches) for i in range(k)]
 
 
-def _prepare(
-    loss_fn: Callable, model: Any, batches: list[Tree], args: tuple, wrt: Any,
-    limit_mb: float,
-) -> _replay.Replay:
-  """Recasts the loss as a function of weights by name, state and a batch."""
-  weights = sizing.trained(model, wrt)
-  names, structure = list(record.named(weights)), jax.tree.structure(weights)
-  module = model if sizing.is_nnx(model) else None
-  chosen = nnx.filterlib.to_predicate(wrt)
-  parts: Any = nnx.split(
-      (module, args), lambda path, x: path[0] == 0 and chosen(path[1:], x),
-      nnx.All(nnx.Variable, nnx.Not(nnx.Param)),
-      lambda _, x: isinstance(x, nnx.Variable | jax.Array | np.ndarray), ...)
-  graphdef, _, state, frozen, constants = parts
-  paths = dict(nnx.to_flat_state(state))
-
-  def forward(frozen: Tree, weights: Tree, state: Tree, batch: Tree) -> Tree:
-    weights = jax.tree.unflatten(structure, [weights[name] for name in names])
-    variables = nnx.State({} if module is None else {0: weights.raw_mapping})
-    pair = nnx.merge(graphdef, variables, state, frozen, constants, copy=True)
-    result = loss_fn(weights if module is None else pair[0], batch, *pair[1])
-    return result, nnx.state(pair, lambda path, _: path in paths)
-
-  return _replay.Replay(
-      Partial(forward, frozen), record.named(weights), state,
-      memory.nbytes((weights, state, frozen, batches)), limit_mb)
-
-
-def _gradients_fit(replay: _replay.Replay) -> bool:
-  """Says whether there is room for a gradient and an accumulator."""
-  need = replay.resident + 2 * sizing.accumulator_bytes(replay.weights)
-  return need <= room.available(replay.limit_mb) + _SLACK
-
-
-def _choose_weight(
-    replay: _replay.Replay, batch: Tree, notes: list[str]
-) -> str:
-  """Returns the weight with the largest gradient in this micro-batch."""
-  if not _gradients_fit(replay):
-    notes.append('The weight shown is a guess. Choose another with weight=.')
-    return record.by_shape(replay.weights)
-  _, (grads, _, _), _ = jax.jit(gradient.micro_step)(
-      replay.forward, replay.weights, replay.state, batch)
-  return record.by_gradient(grads)
-
-
 def _accumulate(
-    replay: _replay.Replay, batches: list[Tree], weight: str, rate: float,
-    notes: list[str],
-) -> tuple[list[record.Row], Tree]:
-  """Runs the update. Returns its rows, and the mean of all the gradients."""
-  name, weights, others = weight.partition('[')[0], replay.weights, {}
-  if not _gradients_fit(replay):
-    notes.append(
-        f'Skipped the whole batch, and all gradients but those of {name}: two '
-        'more copies of the weights are over the limit.')
-    weights = {name: weights[name]}
-    others = {key: x for key, x in replay.weights.items() if key != name}
+    replay: Replay, batches: list[Tree], report: Report) -> tuple[dict, list]:
+  """Fills in the report's rows. Returns the gradient, and the arrays after."""
+  flat = replay.flat
+  weights = flat.like_model(flat.arrays[:flat.trained])
+  peaks = _peaks(replay, batches)
+  if not report.weight:
+    report.weight = record.by_gradient(
+        replay.accumulate(flat.arrays, batches)[0])
+  report.value_before = float(record.read(weights, report.weight))
 
-  total, state = _replay.zeros(weights), replay.state
-  fixed = replay.forward, weights, others
-  seen, peaks, known = [], [], {}
-  step = jax.jit(functools.partial(_micro_step, weight), donate_argnums=0)
-  for batch in batches:
-    if (shapes := _describe(batch)) not in known:
-      known[shapes] = memory.peak_of(step, total, fixed, state, batch)
-    total, state, row = step(total, fixed, state, batch)
-    seen.append(jax.device_get(row))
-    peaks.append(known[shapes])
-
-  count = sum(row['count'] for row in seen)
-  grads = jax.jit(gradient.divide, donate_argnums=0)(total, count)
-  moved = {name: optax.apply_updates(weights[name], -rate * grads[name])}
-  rows = record.rows(seen, 1, float(record.read(moved, weight)))
-  for row, batch, peak in zip(rows, batches, peaks, strict=True):
+  observe = functools.partial(record.observe, weights, weight=report.weight)
+  grads, after, outputs = replay.accumulate(flat.arrays, batches, observe)
+  mean = float(record.read(grads, report.weight))
+  moved = report.value_before - report.rate * mean
+  rows = record.rows(record.unstack(outputs), 1, moved, mean)
+  for row, batch in zip(rows, batches, strict=True):
     row.update(
-        rows=_rows(batch), accumulator_bytes=memory.nbytes(grads),
-        peak_bytes=None if others else peak)
-    if others:
-      row.update({key: None for key in row if 'norm' in key}, cosine=None)
-  return rows, None if others else grads
+        rows=max(np.shape(x)[:1] or (1,) for x in jax.tree.leaves(batch))[0],
+        accumulator_bytes=sizing.accumulator_bytes(weights),
+        peak_bytes=peaks[_describe(batch)])
+  report.rows = rows
+  return grads, after
 
 
-def _micro_step(
-    weight: str, total: Tree, fixed: Tree, state: Tree, batch: Tree
-) -> Tree:
-  forward, weights, others = fixed
-  state, (grads, loss, count), _ = gradient.micro_step(
-      lambda weights, *rest: forward(weights | others, *rest),
-      weights, state, batch)
-  total = optax.tree.add(total, grads)
-  seen = record.observe(weights, grads, total, weight)
-  return total, state, seen | {'loss': loss, 'count': count}
+def _peaks(replay: Replay, batches: list[Tree]) -> dict[str, int | None]:
+  """Sizes a micro-step of each shape. Raises `MemoryError` if one won't fit."""
+  arrays = replay.flat.arrays
+  accumulator = sizing.accumulator_bytes(arrays[:replay.flat.trained])
+  step = jax.jit(lambda arrays, batch: replay.accumulate(arrays, [batch])[0])
+
+  peaks = {}
+  for shapes, batch in {_describe(x): x for x in batches}.items():
+    alone = memory.peak_of(step, arrays, batch)
+    peaks[shapes] = alone and alone + accumulator
+    if (peak := peaks[shapes] or 0) > room.available(replay.limit_mb) + _SLACK:
+      room.require(peak, replay.limit_mb)
+  return peaks
 
 
-def _compare(
-    report: _report.Report, replay: _replay.Replay, superbatch: Tree,
-    grads: Tree,
-) -> None:
-  """Adds the whole batch to the report and, if it differs, the cause."""
-  whole = replay.run([superbatch], beside=memory.nbytes(grads))
-  count, ours = whole.counted, sum(row['examples'] for row in report.rows)
-  if not math.isclose(count, ours, rel_tol=1e-4):
-    note = (f"The micro-batches' counts add up to {ours:g}, but the whole "
-            f"batch's is {count:g}. ")
-    if math.isclose(ours, 1, rel_tol=1e-4):
-      count = ours
-      note += ('That suits a loss that is divided already, so the whole '
-               "batch's was not divided again.")
-    else:
-      note += 'The count should be of what the loss sums over.'
-    report.notes.append(note)
-
-  report.rows[-1].update(_replay.compare(grads, whole, count, report.weight))
-  if count == whole.counted and (report.difference or 0) > checks.FLOAT32:
-    report.verdict = replay.explain(
-        superbatch, [row['rows'] for row in report.rows], report.notes)
+def _compare(update: comparison.Update, report: Report) -> None:
+  shapes = {tuple(np.shape(x)[1:] if np.ndim(x) else None
+                  for x in jax.tree.leaves(batch)) for batch in update.batches}
+  if len(shapes) > 1 or None in shapes.pop():
+    report.notes.append(
+        'Skipped the whole batch: micro-batches of different lengths, or with '
+        'scalars, make no one array. To compare, pad them to one length, mask '
+        'the padding, and pass that superbatch with a k.')
+    return
+  with room.if_it_fits('the whole batch', report.notes):
+    update.compare(report)
+    return
+  report.notes.append('To compare with a whole batch, pass fewer examples.')
 
 
-def _frozen(model: Any) -> list[str]:
+def _frozen(flat: gradient.Flat) -> list[str]:
   """Says so if the comparison leaves out what BatchNorm does in training."""
-  if not (sizing.is_nnx(model) and any(
-      getattr(node, 'use_running_average', False)
-      for _, node in nnx.iter_graph(model))):
+  if not any(getattr(node, 'use_running_average', False)
+             for _, node in nnx.iter_graph(flat.objects)):
     return []
   return [
       'BatchNorm was frozen here, as after model.eval(). In training it takes '
@@ -234,7 +153,3 @@ def _describe(batch: Tree) -> str:
   return ', '.join(
       f'batch{jax.tree_util.keystr(path)} of shape {list(np.shape(x))}'
       for path, x in jax.tree.leaves_with_path(batch))
-
-
-def _rows(batch: Tree) -> int:
-  return max(np.shape(x)[:1] or (1,) for x in jax.tree.leaves(batch))[0]

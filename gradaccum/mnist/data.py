@@ -92,7 +92,7 @@ def batches(split: Split, rows: int, seed: Any = None) -> Iterator[Batch]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Plan:
+class Timetable:
   """How a training set of `examples` falls into updates, which count from 1."""
 
   config: ConfigDict
@@ -134,7 +134,7 @@ def rest_of_epoch(
 
   The shuffle depends on the seed and the epoch alone, so a run can resume.
   """
-  epoch, done = divmod(updates, Plan(config, len(split)).per_epoch)
+  epoch, done = divmod(updates, Timetable(config, len(split)).per_epoch)
   shuffled = batches(split, config.batch_size, seed=(config.seed, epoch))
   return itertools.islice(shuffled, done, None)
 

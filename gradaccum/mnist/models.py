@@ -12,8 +12,8 @@ import math
 from flax import nnx
 import jax
 import jax.numpy as jnp
-from ml_collections import ConfigDict
 
+from gradaccum.conv import quick_conv
 from gradaccum.errors import choose
 from gradaccum.errors import InputError
 from gradaccum.mnist import cpu_conv
@@ -132,16 +132,12 @@ class MLP(nnx.Module):
     return self.dense2(self.dropout(x, keys))
 
 
-Model = CNN | MLP
-
-
-def create(
-    config: ConfigDict, image_shape: tuple = (28, 28, 1), num_classes: int = 10
-) -> Model:
-  """Returns the config's model, with the initial weights of its seed."""
-  return choose(config, 'model', cnn=CNN, mlp=MLP)(
-      nnx.Rngs(config.seed), config.norm, config.dropout_rate,
-      image_shape=image_shape, num_classes=num_classes)
+def use_quick_conv(model: nnx.Module) -> None:
+  """Gives any model's stock `nnx.Conv` layers `quick_conv`."""
+  for _, node in nnx.iter_graph(model):
+    if (isinstance(node, nnx.Conv)
+        and node.conv_general_dilated is jax.lax.conv_general_dilated):
+      node.conv_general_dilated = quick_conv
 
 
 def _avg_pool2x2(x: jax.Array) -> jax.Array:

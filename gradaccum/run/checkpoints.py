@@ -10,7 +10,6 @@ import os
 import pathlib
 import shutil
 import tempfile
-from typing import Any
 import warnings
 import zlib
 
@@ -18,12 +17,10 @@ import jax
 import numpy as np
 import tensorstore as ts
 
-from gradaccum.errors import DivergedError
 from gradaccum.errors import InputError
-from gradaccum.run import snapshot as _snapshot
+from gradaccum.run import snapshot
 
 Arrays = dict[str, np.ndarray]
-State = Any  # A `Snapshot`, or any named tuple that has its fields.
 _METADATA_BYTES = 2**17  # Generous, for Orbax's own files.
 _UNFINISHED = '.orbax-checkpoint-tmp'
 
@@ -33,25 +30,16 @@ def latest(folder: pathlib.Path) -> int | None:
   return max(_finished(folder), default=None)
 
 
-def save(folder: pathlib.Path, state: State, epoch: dict[str, float]) -> None:
+def save(folder: pathlib.Path, state: snapshot.Snapshot, epoch: dict) -> None:
   """Saves the state, and the sums of the epoch so far. Keeps the last two."""
-  state = jax.device_get(_snapshot.unwrap_keys(state))
+  state = jax.device_get(snapshot.unwrap_keys(state))
   arrays = dict(zip(_names(state), jax.tree.leaves(state), strict=True))
-  if not all(np.isfinite(x).all() for x in arrays.values()):
-    raise DivergedError('the weights or state are', int(state.updates))
   arrays |= {f'epoch.{name}': np.array(x, float) for name, x in epoch.items()}
   arrays['checksum'] = np.array(_checksum(arrays), np.uint32)
 
   folder.mkdir(exist_ok=True)
   for leftover in list(folder.glob(f'*{_UNFINISHED}*')):
     shutil.rmtree(leftover)
-
-  # Orbax would find out too, but in pages of logs from several threads.
-  needed = sum(x.nbytes for x in arrays.values()) + _METADATA_BYTES
-  for place in folder, tempfile.gettempdir():
-    disk = shutil.disk_usage(place)
-    if disk.total and disk.free < needed:  # Some mounts report no sizes.
-      raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(place))
 
   # The rename is atomic, so a checkpoint is either whole or absent.
   update, earlier = int(state.updates), _finished(folder)
@@ -80,9 +68,9 @@ def load(folder: pathlib.Path) -> Arrays:
   return arrays
 
 
-def fill(state: State, arrays: Arrays) -> State:
+def fill(state: snapshot.Snapshot, arrays: Arrays) -> snapshot.Snapshot:
   """Returns a state shaped like `state`, with the checkpoint's values."""
-  raw = jax.eval_shape(_snapshot.unwrap_keys, state)
+  raw = jax.eval_shape(snapshot.unwrap_keys, state)
   wanted = dict(zip(_names(raw), jax.tree.leaves(raw), strict=True))
   stored = {name for name in arrays if name.startswith(('params.', 'model_'))}
   for name in sorted(stored | set(wanted)):
@@ -94,7 +82,7 @@ def fill(state: State, arrays: Arrays) -> State:
           f'and is now {now}. Put the code back, or start anew without resume.')
   filled = jax.tree.unflatten(
       jax.tree.structure(raw), [arrays[name] for name in wanted])
-  return _snapshot.wrap_keys(filled, state)
+  return snapshot.wrap_keys(filled, state)
 
 
 def epoch_sums(arrays: Arrays) -> dict[str, float]:
@@ -109,6 +97,14 @@ def _finished(folder: pathlib.Path) -> list[int]:
 
 def _write(scratch: str, update: int, arrays: Arrays) -> pathlib.Path:
   """Has Orbax write a checkpoint under `scratch`, and returns its folder."""
+  # Orbax would report a lack of space in pages of logs, so look first.
+  needed = sum(x.nbytes for x in arrays.values()) + _METADATA_BYTES
+  disk = shutil.disk_usage(scratch)
+  if disk.total and disk.free < needed:  # Some mounts report no sizes.
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), scratch)
+  with tempfile.TemporaryFile() as file:
+    file.truncate(needed)  # This fails where files may not be so large.
+
   with warnings.catch_warnings():
     warnings.simplefilter('ignore', DeprecationWarning)  # Its own use of JAX.
     import orbax.checkpoint as ocp  # Only now, because it is slow to load.
@@ -163,7 +159,7 @@ def _files(folder: pathlib.Path) -> Iterator[tuple[str, bytes]]:
       yield path.name, path.read_bytes()
 
 
-def _names(state: State) -> list[str]:
+def _names(state: snapshot.Snapshot) -> list[str]:
   """Names the leaves. Optax's are numbered, as its own names may change."""
   plain = state._replace(opt_state=jax.tree.leaves(state.opt_state))
   return [

@@ -1,4 +1,4 @@
-"""The command line's manners, and the installed `gradaccum` command."""
+"""Flags, config files and errors on the command line."""
 
 from collections.abc import Iterator
 import contextlib
@@ -43,8 +43,8 @@ def plain_errors() -> Iterator[None]:
     if not memory.is_out_of_memory(error):
       raise
     sys.exit(
-        'Error: out of memory. Use accumulation=scan with a larger '
-        'accum_steps, or let memory_limit_mb choose one; see docs/memory.md.')
+        f'Error: {error}\nIf memory is short, use accumulation=scan with a '
+        'larger accum_steps, or set memory_limit_mb; see docs/memory.md.')
   except MemoryError:
     sys.exit('Error: the host is out of memory. Lower batch_size.')
   except KeyboardInterrupt:
@@ -70,7 +70,7 @@ def parse_flags(argv: list[str], configs: pathlib.Path) -> list[str]:
     _override(flag.value, configs, rest)
 
   _keep_compiled_programs()
-  gc.freeze()  # Or every collection, and the exit, walks all that was imported.
+  gc.freeze()  # Spares the garbage collector from walking all the imports.
   return argv[:1]
 
 

@@ -21,18 +21,23 @@ from gradaccum.measure import room
 from gradaccum.measure import sizing
 from gradaccum.measure.tables import grid
 from gradaccum.measure.tables import mib
-from gradaccum.measure.tables import PARTS
 from gradaccum.measure.tables import prose
 from gradaccum.mnist import data
+from gradaccum.mnist import models
 from gradaccum.run import budget
+from gradaccum.run import console
 from gradaccum.run import logs
-from gradaccum.run import snapshot as _snapshot
+from gradaccum.run import sizes
+from gradaccum.run import snapshot
 from gradaccum.run import validation
-from gradaccum.run import workdir as _workdir
+from gradaccum.run import workdir as workdirs
 
-SWEEPS = {
+_SWEEPS = {
     'batch': 'The batch fixed, k rising',
     'micro_batch': 'The micro-batch fixed, k rising'}
+_DEPEND_ON_K = {
+    nnx.BatchStat: 'BatchNorm takes its statistics from each micro-batch.',
+    nnx.RngState: 'Stock dropout draws its masks for each micro-batch.'}
 _ROUNDS = 7
 _SECONDS_PER_TURN = 0.05
 
@@ -53,21 +58,22 @@ class _Trial:
 
 def sweep(
     config: ConfigDict, workdir: str | os.PathLike[str], train: Any,
-    defaults: ConfigDict | None,
+    defaults: ConfigDict,
 ) -> list[dict[str, Any]]:
-  """Prints the sweeps, writes compare.json and .png; returns the rows.
+  """Prints a table, writes compare.json and .png; returns the rows.
 
   `train` is train.py: its `create_model`, `create_optimizer` and `strategies`.
   """
   if jax.process_count() > 1:
     raise InputError("--mode=compare runs on one host. Drop the hosts' flags.")
-  k: Any = {**(defaults or {}), **config}.get('accum_steps')
+  k: Any = {**defaults, **config}['accum_steps']
   config = validation.check(config, workdir, defaults)
   config.accum_steps = int(k)  # Even under `none`, which would ignore it.
   config.schedule = 'constant'  # A warm-up would shrink the differences.
 
   splits = budget.load_data(config)
-  model = train.create_model(config, *_workdir.sizes_of(splits))
+  model = train.create_model(config, *workdirs.sizes_of(splits))
+  models.use_quick_conv(model)
   tx = sgd = train.create_optimizer(config, 1)[0]
   # Adam and clipping are blind to scale, so they would hide a wrong division.
   if config.optimizer != 'sgd' or config.clip_norm:
@@ -80,9 +86,9 @@ def sweep(
   keys = sorted(dict.fromkeys(key for *_, key in cases), key=lambda key: key[1])
 
   path = pathlib.Path(workdir).expanduser()
-  with _workdir.full_disk_explained(path), _workdir.lock(path):
+  with workdirs.full_disk_explained(path), workdirs.lock(path):
     weights = sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param)))
-    logs.say(
+    console.say(
         f'Comparing the strategies: {weights:,} parameters, {config.optimizer},'
         f' {jax.device_count()} x {jax.devices()[0].device_kind}.')
     bench = _Bench(model, train.strategies, splits[0], config.memory_limit_mb)
@@ -98,13 +104,13 @@ def sweep(
           'fits': trial.fits, 'max_param_diff': trial.diff,
           'examples_per_second':
               statistics.median(trial.rates) if trial.fits else None})
-    _workdir.move_aside(path, ('compare.json', 'compare.png'))
+    workdirs.move_aside(path, ('compare.json', 'compare.png'))
     logs.write_json(path / 'compare.json', rows)
     from gradaccum.run import plots  # Matplotlib is slow to import.
 
-    plots.sweeps(rows).savefig(path / 'compare.png')
-  stateful = bool(nnx.state(model, nnx.Not(nnx.Param)))
-  logs.say(f'{sweeps(rows, stateful)}\nThe files are in {path}')
+    plots.sweeps(rows, _SWEEPS).savefig(path / 'compare.png')
+  own_k = validation.nearest_k(config.batch_size, config.accum_steps)
+  console.say(f'{_describe(rows, own_k, model)}\nThe files are in {path}')
   return rows
 
 
@@ -119,12 +125,12 @@ def _cases(
       {1, own, large if own <= small else small})]
   points += [('micro_batch', size // own * k, k) for k in sorted(
       {1, 2, own, 8 if own <= 4 else own})]
-  for sweep, rows, k in points:
+  for sweep, size, k in points:
     for name in names:
       if name != 'none':
-        yield sweep, k, (name, rows, k)
+        yield sweep, k, (name, size, k)
       elif k == 1 or sweep == 'micro_batch':
-        yield sweep, k, (name, rows, 1)
+        yield sweep, k, (name, size, 1)
 
 
 class _Bench:
@@ -142,26 +148,26 @@ class _Bench:
   ) -> dict[tuple, _Trial]:
     """Sizes and compiles each trial, and compares its weights with `none`'s."""
     trials, references = {}, {}
-    with contextlib.closing(logs.Progress('row', len(keys))) as progress:
-      for name, rows, k in keys:
-        trial = trials[name, rows, k] = self._trial(name, rows, k, tx)
+    with contextlib.closing(console.Progress('trial', len(keys))) as progress:
+      for name, n, k in keys:
+        trial = trials[name, n, k] = self._trial(name, n, k, tx)
         if trial.fits:
           with _unless_out_of_memory(trial):
             update, checked = (trial.update, trial.tx) if sgd is tx else (
                 self._strategies(sgd, k)[name])
             model, optimizer = self._fresh(checked)
-            update(model, optimizer, trial.batch, k, budget.unobserved)
+            update(model, optimizer, trial.batch, k, sizes.unobserved)
             weights = jax.device_get(nnx.state(model, nnx.Param))
             if name == 'none':
-              references = {rows: weights}
-            if rows in references:
-              trial.diff = _largest_difference(weights, references[rows])
+              references = {n: weights}
+            if n in references:
+              trial.diff = _largest_difference(weights, references[n])
         progress.show(len(trials), 'compiling')
     return trials
 
   def time(self, trials: Iterable[_Trial]) -> None:
     """Times them in turns, so that a noisy machine slows all of them alike."""
-    with contextlib.closing(logs.Progress('round', _ROUNDS)) as progress:
+    with contextlib.closing(console.Progress('round', _ROUNDS)) as progress:
       for i in range(_ROUNDS):
         for trial in trials:
           if trial.fits:
@@ -169,28 +175,28 @@ class _Bench:
               trial.rates.append(_rate(trial, *self._fresh(trial.tx)))
         progress.show(i + 1, 'timing')
 
-  def _trial(self, name: str, rows: int, k: int, tx: Any) -> _Trial:
-    chosen = np.arange(rows) % len(self._examples)
+  def _trial(self, name: str, n: int, k: int, tx: Any) -> _Trial:
+    chosen = np.arange(n) % len(self._examples)
     split = data.Split(
         self._examples.images[chosen], self._examples.labels[chosen])
-    batch = next(data.batches(split, rows))
+    batch = next(data.batches(split, n))
 
     update, tx = self._strategies(tx, k)[name]
     optimizer = sizing.abstract_optimizer(self._model, tx)
-    size = budget.size(update, self._model, optimizer, batch, k)
+    size, _ = sizes.of_update(update, self._model, optimizer, batch, k)
     return _Trial(update, tx, batch, k, size, (size.peak or 0) <= self._room)
 
   def _fresh(self, tx: Any) -> tuple[nnx.Module, nnx.Optimizer]:
     graphdef, state = nnx.split(
         (self._model, nnx.Optimizer(self._model, tx, wrt=nnx.Param)))
-    copy = jax.block_until_ready(_snapshot.replicate(state))
+    copy = jax.block_until_ready(snapshot.replicate(state))
     return nnx.merge(graphdef, copy)
 
 
 def _rate(trial: _Trial, model: nnx.Module, optimizer: nnx.Optimizer) -> float:
   examples, start = 0, time.perf_counter()
   while (seconds := time.perf_counter() - start) < _SECONDS_PER_TURN:
-    trial.update(model, optimizer, trial.batch, trial.k, budget.unobserved)
+    trial.update(model, optimizer, trial.batch, trial.k, sizes.unobserved)
     jax.block_until_ready(model)
     examples += len(trial.batch['label'])
   return examples / seconds
@@ -212,36 +218,40 @@ def _unless_out_of_memory(trial: _Trial) -> Iterator[None]:
     trial.fits = False
 
 
-def sweeps(rows: Sequence[Mapping[str, Any]], stateful: bool = False) -> str:
-  """Shows the rows of compare.json, and what follows from them."""
-  text = []
-  columns = [part for part in PARTS if part != 'model_state']
-  for sweep, title in SWEEPS.items():
-    cells: list[list[object]] = [[
-        'strategy', 'batch', 'k', 'params', 'optimizer', 'accum', 'data',
-        'temp', 'peak', 'examples/s', 'weight diff']]
-    for row in rows:
-      if row['sweep'] == sweep:
-        diff, rate = row['max_param_diff'], row['examples_per_second']
-        cells.append([
-            row['accumulation'], row['batch_size'], row['accum_steps'],
-            *(mib(row[part], '') for part in [*columns, 'peak']),
-            f'{rate:,.0f}' if row['fits'] else "won't fit",
-            'unavailable' if diff is None else f'{diff:.1e}'])
-    text += ['', f"{title} (MiB by XLA's estimate)", grid(cells)]
-  text += ['', prose(
-      '"weight diff" is the largest difference from `none`, which takes the '
-      'whole batch at once, after one SGD update.')]
+def _describe(
+    rows: Sequence[Mapping[str, Any]], k: int, model: nnx.Module) -> str:
+  """Shows the strategies at the config's k, and at the largest batch."""
+  largest = max(row['batch_size'] for row in rows)
+  shown = [row for row in rows if (
+      row['accum_steps'] == k or row['accumulation'] == 'none'
+      if row['sweep'] == 'batch' else
+      row['batch_size'] == largest > rows[0]['batch_size'])]
+
+  cells: list[list[object]] = [[
+      'strategy', 'batch', 'k', 'accumulator', 'temporaries', 'peak',
+      'examples/s', 'weight diff']]
+  for row in shown:
+    diff, rate = row['max_param_diff'], row['examples_per_second']
+    cells.append([
+        row['accumulation'], row['batch_size'],
+        1 if row['accumulation'] == 'none' else row['accum_steps'],
+        *(mib(row[part]) for part in ('accumulator', 'temporaries', 'peak')),
+        f'{rate:,.0f}' if row['fits'] else "won't fit",
+        'unavailable' if diff is None else f'{diff:.1e}'])
+
+  note = (
+      'Memory is the compiler\'s estimate. "weight diff" is the largest '
+      'difference from `none`, which takes the whole batch at once, after one '
+      'SGD update. compare.png and compare.json have more values of k.')
   if max(row['max_param_diff'] or 0 for row in rows) > 1e-5:
-    text.append(prose(
-        'Those differences are more than rounding. ' + (
-            'BatchNorm takes its statistics from each micro-batch, and stock '
-            'dropout draws its masks for each, so with either the result '
-            'depends on k. GroupNorm and LayerNorm do not.' if stateful else
-            "A mistake in a step can do that, or a loss that is no sum over "
-            "examples, or an accelerator's coarse matrix products.")))
-  text += budget.describe_device_peaks()
-  return '\n'.join([*text, '', prose(_verdict(rows))])
+    causes = ' '.join(
+        text for kind, text in _DEPEND_ON_K.items() if nnx.state(model, kind))
+    note += ' Some differences are more than rounding. ' + (causes or (
+        'A mistake in a step can do that, or a loss that is no sum over '
+        "examples, or an accelerator's coarse matrix products."))
+  return '\n'.join([
+      '', grid(cells), prose(note), *console.describe_device_peaks(), '',
+      prose(_verdict(rows))])
 
 
 def _verdict(rows: Sequence[Mapping[str, Any]]) -> str:

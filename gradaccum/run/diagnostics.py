@@ -1,4 +1,4 @@
-"""Observes the traced updates, and gathers what the printed ones show."""
+"""Records the traced updates, and makes the table of those that are printed."""
 
 from collections.abc import Callable
 import operator
@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 from flax import nnx
 import jax
-from jax.tree_util import Partial
+import jax.numpy as jnp
 import optax
 
-from gradaccum import checks
 from gradaccum import gradient
 from gradaccum import parallel
+from gradaccum.measure import comparison
 from gradaccum.measure import memory
 from gradaccum.measure import record
-from gradaccum.measure import replay as _replay
-from gradaccum.measure import report as _report
+from gradaccum.measure import replay
 from gradaccum.measure import room
+from gradaccum.measure import watch
 from gradaccum.measure.memory import Tree
+from gradaccum.measure.report import Report
 
 
 class _Watched(NamedTuple):
@@ -60,20 +61,22 @@ def swap(optimizer: nnx.Optimizer, new: dict[str, Any]) -> dict[str, Any]:
   return old
 
 
-class Tracer:
+class Recorder:
   """Follows one weight of a model, and the norms of all its gradients.
 
   Attributes:
-    weight: its name.
-    compares: whether all the gradient is kept, to compare with the whole batch.
-    notes: what was skipped, and why.
+    model: the model.
+    weight: the name of the weight.
+    skips_whole_batch: why the tables have no whole batch, or '' if they do.
+    before: during a printed update, a copy of the arrays that it began with.
   """
 
   def __init__(self, model: nnx.Module, num_classes: int) -> None:
-    self._model = model
+    self.model = model
     self.weight = record.by_shape(self._weights(), num_classes)
-    self.compares = False
-    self.notes: list[str] = []
+    self.skips_whole_batch = ''
+    self.before: list | None = None
+    self._replay: replay.Replay | None = None
 
   def observe(self, model: nnx.Module, grads: Tree, accumulator: Tree) -> Tree:
     """What a traced update calls in each micro-step.
@@ -81,13 +84,15 @@ class Tracer:
     Args:
       model: the model.
       grads: the gradient of the micro-batch's summed loss.
-      accumulator: the sum so far, this gradient included; or MultiSteps' state,
-        before it is given this gradient.
+      accumulator: the sum so far, this gradient included; or a MultiSteps'
+        state, before it is given this gradient.
     """
     held, counters = accumulator, {}
-    if isinstance(held, optax.MultiStepsState):
-      # Or XLA may share this sum with MultiSteps' own, and round it otherwise.
+    if hasattr(held, 'acc_grads'):
+      # Without the barrier, observing could change how XLA rounds the real sum.
       sums = jax.lax.optimization_barrier(record.named(held.acc_grads))
+      if 'count' in held._fields:  # `gradaccum.MultiSteps` holds a mean.
+        sums = optax.tree.scale(held.count[...], sums)
       accumulator = optax.tree.add(sums, record.named(grads))
       counters = {'before': _counters(held)}
     grads, accumulator = parallel.sum_over_devices((grads, accumulator))
@@ -95,91 +100,68 @@ class Tracer:
     return record.observe(weights, grads, accumulator, self.weight) | counters
 
   def blanks(self) -> dict[str, Any]:
-    """Returns the arrays whose gradients the optimizer is to record."""
-    return {
+    """Returns zeros, for the optimizer to record the gradient that it gets."""
+    return replay.zeros({
         name: x for name, x in self._weights().items()
-        if self.compares or name == self.weight.partition('[')[0]}
+        if not self.skips_whole_batch or name == self.weight.partition('[')[0]})
 
-  def rows(
-      self, result: Tree, optimizer: nnx.Optimizer, update: int,
-      given: dict[str, Any],
-  ) -> list[record.Row]:
+  def rows(self, result: Tree, optimizer: nnx.Optimizer, update: int,
+           given: dict[str, Any]) -> list[record.Row]:
     """Returns a row per micro-step of the update that gave `result`."""
-    steps = jax.device_get(result) if isinstance(result, list) else (
-        record.unstack(result))
-    if any(seen is None for _, seen in steps):
+    scores, seen = zip(*jax.device_get(result) if isinstance(result, list)
+                       else record.unstack(result), strict=True)
+    if None in seen:
       raise TypeError('An update must return what `observe` gave it, beside '
                       'the scores of each micro-step. See docs/forking.md.')
-    seen = [x | {'loss': scores[0], 'count': scores[1]} for scores, x in steps]
 
-    after = self.value()
-    if 'before' in seen[0]:  # What one micro-step left, the next one found.
+    if 'before' in seen[0]:
+      # The counters are read before each step, so shift them by one.
       found = [x.pop('before') | {'value': x['value']} for x in seen]
       last = jax.device_get(_counters(optimizer.opt_state))
-      seen = list(map(operator.or_, seen, [*found[1:], last]))
-    rows = record.rows(seen, update, after)
-    if given:  # Our own division would hide a mistake in the step's.
-      mean = float(record.read(given, self.weight))
-      rows[-1]['watched_mean'] = record.ratio(mean, 1)
-    return rows
+      seen = tuple(map(operator.or_, seen, [*found[1:], last]))
+    mean = float(record.read(given, self.weight)) if given else None
+    return record.rows(
+        list(zip(scores, seen, strict=True)), update, self._value(), mean)
 
-  def rehearse(
-      self, loss_fn: Callable, superbatch: Tree, k: int,
-      size: memory.Parts, limit_mb: float, explain: bool,
-  ) -> Callable[[list[record.Row], Tree], _report.Report]:
-    """Call it before an update, and its result with its rows and gradient."""
-    parts: Any = nnx.split(self._model, nnx.Param, ...)
-    graphdef, weights, state = parts
-    replay = _replay.Replay(
-        Partial(_forward, Partial(loss_fn), graphdef), weights, state,
-        size.resident - size.accumulator, limit_mb)
-    batches = gradient.split(superbatch, k)
-    before, notes = self.value(), self.notes
-    split = whole = verdict = None
+  def prepare_report(self, superbatch: Tree) -> None:
+    """Keeps what a report will need from before its update."""
+    self._superbatch, self._value_before = superbatch, self._value()
+    if not self.skips_whole_batch:  # The update is about to overwrite them.
+      self.before = jax.tree.map(jnp.copy, self._flat().arrays)
+
+  def report(self, loss_fn: Callable, rows: list[record.Row], rate: float,
+             given: dict[str, Any], limit_mb: float) -> Report:
+    """Replays the update that has just been made, and adds that to its rows."""
+    report = Report(rows, self.weight, self._value_before, rate)
+    flat, first = self._flat(), rows[0]
+    resident = first['resident_bytes'] - first['accumulator_bytes']
+    self._replay = self._replay or replay.Replay(
+        loss_fn, flat, nnx.Param, resident, limit_mb)
+    batches = watch.micro_batches(self._superbatch, len(rows))
+    before, self.before = self.before, None
 
     if jax.process_count() == 1:
-      with room.if_it_fits('observing the memory', notes):
-        split = replay.run(
-            [jax.tree.map(operator.itemgetter(i), batches) for i in range(k)],
-            accumulates=bool(size.accumulator))
-        split = split._replace(grads=jax.device_get(split.grads))
-    if self.compares:
-      with room.if_it_fits('the whole batch', notes):
-        whole = replay.run([superbatch])
-        whole = whole._replace(grads=jax.device_get(whole.grads))
-    if explain and split and whole:  # While the weights are still unchanged.
-      mean = jax.tree.map(lambda x: x / (split.counted or 1), split.grads)
-      gap = _replay.difference(mean, whole.grads, whole.counted)
-      if (gap or 0) > checks.FLOAT32:
-        rows = len(jax.tree.leaves(superbatch)[0]) // k
-        verdict = replay.explain(superbatch, [rows] * k, notes)
-    sizes = split.sizes if split else []
-
-    def report(rows: list[record.Row], given: Tree) -> _report.Report:
-      for row, observed in zip(rows, sizes, strict=False):
-        row.update(observed)
-      if whole and given:
-        sums = whole._replace(grads=record.named(whole.grads))
-        rows[-1].update(_replay.compare(given, sums, sums.counted, self.weight))
-      return _report.Report(
-          rows, self.weight, before, None, optax.tree.size(given), verdict)
-
+      self._replay.observe_memory(flat.arrays, batches, rows, report.notes,
+                                  memory.nbytes((given, before)))
+    if before and given:
+      with room.if_it_fits('the whole batch', report.notes):
+        comparison.Update(self._replay, before, flat.arrays, batches,
+                          self._superbatch, given).compare(report)
+    else:
+      why = self.skips_whole_batch or 'the optimizer is not `run.watched`'
+      report.headline = f'Skipped the comparison with the whole batch: {why}.'
     return report
 
-  def value(self) -> float:
+  def _flat(self) -> gradient.Flat:
+    return gradient.Flat(self.model, (), nnx.Param)
+
+  def _value(self) -> float:
     return float(record.read(self._weights(), self.weight))
 
   def _weights(self) -> dict[str, Any]:
-    return record.named(nnx.state(self._model, nnx.Param))
+    return record.named(nnx.state(self.model, nnx.Param))
 
 
-def _counters(state: optax.MultiStepsState) -> dict[str, Any]:
+def _counters(state: Any) -> dict[str, Any]:
   return {'mini_step': state.mini_step[...],
           'gradient_step': state.gradient_step[...]}
-
-
-def _forward(
-    loss_fn: Callable, graphdef: Any, weights: Tree, state: Tree, batch: Tree
-) -> Tree:
-  model = nnx.merge(graphdef, weights, state, copy=True)
-  return loss_fn(model, batch), nnx.state(model, nnx.Not(nnx.Param))

@@ -1,7 +1,7 @@
 """Pictures of a workdir: learning curves, and the sweeps of compare mode."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 import itertools
 import json
 import pathlib
@@ -16,7 +16,6 @@ from gradaccum.measure.plots import OTHER_STYLE
 from gradaccum.measure.plots import panels
 from gradaccum.measure.plots import Rows
 from gradaccum.measure.plots import STYLES
-from gradaccum.run import compare
 from gradaccum.run import logs
 
 
@@ -28,7 +27,7 @@ def curves(workdirs: Sequence[str | pathlib.Path]) -> Figure:
   for path in map(pathlib.Path, workdirs):
     config = json.loads((path / 'config.json').read_bytes())
     name, k = config['accumulation'], config['accum_steps']
-    lines = list(logs.read_lines(path / 'metrics.jsonl'))
+    lines = logs.read(path, 'metrics')
     seen = plots.column(lines, 'examples_seen')
     style = STYLES.get(name, OTHER_STYLE) | {
         'label': f'{name}, {k} x {config["batch_size"] // k}',
@@ -48,10 +47,9 @@ def curves(workdirs: Sequence[str | pathlib.Path]) -> Figure:
   return figure
 
 
-def sweeps(rows: Rows) -> Figure:
+def sweeps(rows: Rows, titles: Mapping[str, str]) -> Figure:
   """Draws compare.json: a column per sweep; peak, its parts, and speed."""
   figure, grid = panels(3, 2)
-  titles = compare.SWEEPS
   for (peak, parts, speed), sweep in zip(grid.T, titles, strict=True):
     chosen = [row for row in rows if row['sweep'] == sweep]
     ks = sorted({row['accum_steps'] for row in chosen})
@@ -77,16 +75,13 @@ def sweeps(rows: Rows) -> Figure:
   return figure
 
 
-def save_run(path: pathlib.Path) -> None:
-  """Writes curves.png, trace.png and memory.png, where the logs allow."""
-  name = json.loads((path / 'config.json').read_bytes())['accumulation']
-  if any(logs.read_lines(path / 'metrics.jsonl')):
+def save_run(path: pathlib.Path, strategy: str,
+             sizes: Mapping[str, memory.Parts]) -> None:
+  """Writes memory.png and, where the logs allow, curves.png and trace.png."""
+  if logs.read(path, 'metrics'):
     curves([path]).savefig(path / 'curves.png')
-  lines = logs.read_lines(path / 'trace.jsonl')
-  for _, rows in itertools.groupby(lines, lambda row: row['update']):
-    plots.update(list(rows), name).savefig(path / 'trace.png')
-    break
-  sizes = json.loads((path / 'memory.json').read_bytes())
-  plots.breakdown({
-      name: sizes, 'whole batch at once': sizes['whole_batch'],
-  }).savefig(path / 'memory.png')
+  if steps := logs.read(path, 'trace'):
+    first = [row for row in steps if row['update'] == steps[0]['update']]
+    plots.update(first, strategy).savefig(path / 'trace.png')
+  bars = {label: vars(size) for label, size in sizes.items()}
+  plots.breakdown(bars).savefig(path / 'memory.png')

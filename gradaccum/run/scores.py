@@ -1,22 +1,17 @@
-"""What a run makes of its scores: means to log, and signs of ill health.
+"""Adds up an epoch's scores and seconds, and turns scores into means.
 
 Scores are what `loss_fn` returns: the summed loss, the count, and the metrics.
 """
 
-from collections.abc import Iterable, Mapping, Sequence
-import math
+import collections
+from collections.abc import Mapping, Sequence
 import time
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from ml_collections import ConfigDict
 import numpy as np
 
-from gradaccum.errors import DivergedError
 from gradaccum.measure.memory import Tree
-
-_WINDOW = 1000  # The examples over which a loss is steady enough to judge.
 
 
 def means(scores: Sequence[tuple]) -> dict[str, Any]:
@@ -73,12 +68,15 @@ class EpochSums:
     return totals
 
   def start_clock(self) -> None:
-    self._since = self._since or time.perf_counter()
+    if not self._since:
+      self._since = time.time()
+      _compiling.clear()
 
   def stop_clock(self) -> None:
-    """Keeps compiling, testing and saving out of the examples per second."""
+    """Counts the seconds since the start, less those spent compiling."""
     if self._since:
-      self._sums['seconds'] += time.perf_counter() - self._since
+      compiling = sum(end - start for start, end in _compiling)
+      self._sums['seconds'] += time.time() - self._since - compiling
     self._since = None
 
   @property
@@ -97,64 +95,20 @@ class EpochSums:
     return means([(self._sums['loss'], self.examples, metrics)])
 
 
-def require_finite(
-    updates: Sequence[tuple[float, float]], state: Tree, last: int
-) -> None:
-  """Takes the loss and count of the updates up to `last`, and the state."""
-  for n, (loss, _) in enumerate(updates, last - len(updates) + 1):
-    if not math.isfinite(loss):
-      raise DivergedError('the loss is', n)
-  if not _all_finite(state):  # A ReLU can hide a NaN from the loss.
-    raise DivergedError('the weights or state are', last)
+def _note_compiling(event: str, start: float, end: float, **_: Any) -> None:
+  """Notes when JAX compiled. It reports a span after the spans inside it."""
+  if event.startswith('/jax/core/compile/'):
+    while _compiling and _compiling[-1][0] >= start:
+      _compiling.pop()
+    _compiling.append((start, end))
 
 
-class Collapse:
-  """Follows the training loss, to tell when too high a rate has wrecked it."""
-
-  def __init__(self, earlier: Iterable[float], batchnorm: bool) -> None:
-    """`earlier` has the losses that a resumed run has logged, in order."""
-    self._losses = list(earlier)  # The first update's, then one per window.
-    self._batchnorm = batchnorm
-    self._worst = max(self._losses, default=0.0)
-    self._loss = self._count = 0.0
-
-  def add(self, updates: Sequence[tuple[float, float]]) -> None:
-    for loss, count in (totals for totals in updates if totals[1]):
-      self._worst = max(self._worst, loss / count)
-      self._loss += loss
-      self._count += count
-      if self._count >= _WINDOW or not self._losses:
-        self._losses.append(self._loss / self._count)
-        self._loss = self._count = 0.0
-
-  def warning(self, config: ConfigDict) -> str | None:
-    if len(self._losses) < 2 or min(self._losses) < 0:
-      return None
-    first, best, now = self._losses[0], min(self._losses), self._losses[-1]
-    if best < 0.7 * first and now - best > 0.25 * (first - best):
-      story = f'fell to {best:.3g}, but has risen to {now:.3g}'
-    elif self._worst > 1.5 * first and now > 0.7 * first:
-      story = f'leapt from {first:.3g} to {self._worst:.3g}, and is {now:.3g}'
-    else:
-      return None
-    cause = 'Accumulation is not the cause: the whole batch would do the same.'
-    if self._batchnorm and config.accum_steps > 1:
-      cause = 'BatchNorm on very small micro-batches can add to that.'
-    return (
-        f'Training has collapsed: the loss {story}. The learning rate is too '
-        f'high for this batch size and optimizer. {cause} Lower learning_rate, '
-        f'to {config.learning_rate / 10:g} or less; adamw wants about 0.001.')
-
-
-@jax.jit
-def _all_finite(tree: Tree) -> jax.Array:
-  return jnp.array([
-      jnp.isfinite(x).all() for x in jax.tree.leaves(tree)
-      if jnp.issubdtype(x.dtype, jnp.inexact)]).all()
+_compiling: collections.deque = collections.deque(maxlen=100_000)
+jax.monitoring.register_event_time_span_listener(_note_compiling)
 
 
 def _add_up(scores: Tree) -> Tree:
-  """Adds up a list of scores, or arrays that have a row for each."""
+  """Adds up a list of scores, or scores that are stacked."""
   if isinstance(scores, list):
     return jax.tree.map(lambda *xs: np.sum(xs, axis=0, dtype=float), *scores)
   return jax.tree.map(lambda x: np.sum(x, axis=0, dtype=float), scores)

@@ -5,11 +5,9 @@ from typing import Any, NamedTuple
 from flax import nnx
 import jax
 import jax.numpy as jnp
-import optax
 
 from gradaccum import parallel
 from gradaccum.measure.memory import Tree
-from gradaccum.run import sizes as run_sizes
 
 
 class Snapshot(NamedTuple):
@@ -26,8 +24,9 @@ def take(
 ) -> Snapshot:
   """Returns a view of the arrays, which lasts until the next update."""
   weights, state = nnx.state(model, nnx.Param, ...)
-  opt_state = optimizer and jax.tree.leaves(run_sizes.own_state(optimizer))
-  return Snapshot(arrays(weights), arrays(state), opt_state, jnp.int32(updates))
+  opt_state = optimizer and jax.tree.leaves(inner_state(optimizer))
+  return Snapshot(
+      _arrays(weights), _arrays(state), opt_state, jnp.int32(updates))
 
 
 def put_back(
@@ -40,9 +39,10 @@ def put_back(
   if optimizer is None:
     return
 
-  state = _like(run_sizes.own_state(optimizer), snapshot.opt_state)
+  state = _like(inner_state(optimizer), snapshot.opt_state)
   steps = snapshot.updates
-  if isinstance(held := optimizer.opt_state, optax.MultiStepsState):
+  if accumulates(optimizer):
+    held = optimizer.opt_state
     updates = _like(held.gradient_step, snapshot.updates)
     state = held._replace(inner_opt_state=state, gradient_step=updates)
     steps = k * steps  # It counts micro-steps.
@@ -50,13 +50,23 @@ def put_back(
   optimizer.step = _like(optimizer.step, steps.astype('uint32'))
 
 
+def accumulates(optimizer: nnx.Optimizer) -> bool:
+  """Whether it is a MultiSteps, be it Optax's or ours."""
+  return hasattr(optimizer.opt_state, 'acc_grads')
+
+
+def inner_state(optimizer: nnx.Optimizer) -> Tree:
+  """Returns the optimizer's state, less what MultiSteps adds to it."""
+  return getattr(optimizer.opt_state, 'inner_opt_state', optimizer.opt_state)
+
+
 def replicate(tree: Tree) -> Tree:
   """Like `parallel.replicate`, but takes random keys too."""
   return wrap_keys(parallel.replicate(unwrap_keys(tree)), tree)
 
 
-def arrays(variables: Any) -> Tree:
-  """Returns a dict of the stored values, which `get_value` might alter."""
+def _arrays(variables: Any) -> Tree:
+  """Returns the values as stored, without a variable's `get_value` hook."""
 
   def stored(x: Any) -> Any:
     return jax.tree.leaves(x, lambda child: child is not x)[0]

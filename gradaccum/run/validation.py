@@ -12,12 +12,11 @@ from ml_collections import ConfigDict
 
 from gradaccum import parallel
 from gradaccum.errors import InputError
-from gradaccum.errors import suggest
 from gradaccum.measure import sizing
 from gradaccum.mnist import data
-from gradaccum.run import workdir as _workdir
+from gradaccum.run import workdir as workdirs
 
-_CHOICES = {
+_CHOICES = {  # The names that may be typed in any case.
     'accumulation': ('none', 'loop', 'multisteps', 'scan'),
     'model': ('cnn', 'mlp'),
     'norm': ('none', 'group', 'batch'),
@@ -42,19 +41,16 @@ _NUMBERS: dict[str, tuple[Callable, float, float]] = {
 KEYS = (*_CHOICES, *_NUMBERS, 'dataset', 'resume')
 
 
-def check(
-    config: ConfigDict, workdir: str | os.PathLike[str],
-    defaults: ConfigDict | None = None,
-) -> ConfigDict:
+def check(config: ConfigDict, workdir: str | os.PathLike[str],
+          defaults: ConfigDict) -> ConfigDict:
   """Returns a copy of the config in normal form, or raises `InputError`.
 
-  With `defaults`, it may be a fork's. Keys that it lacks take their defaults,
-  keys of its own are kept, and train.py judges the names, such as the model's.
+  Keys that it lacks take their defaults, and a fork's own keys are kept.
+  train.py judges the names, such as the model's.
   """
-  values = _workdir.with_defaults(config, defaults or {})
-  known = {*KEYS, *(defaults or ())}
-  for key in set(values) - known:
-    if close := difflib.get_close_matches(key, known, 1, cutoff=0.85):
+  values = workdirs.with_defaults(config, defaults)
+  for key in set(values) - set(defaults):
+    if close := difflib.get_close_matches(key, list(defaults), 1, cutoff=0.85):
       raise InputError(
           f'Unknown config key {key!r}. Did you mean {close[0]}? If it is a '
           'key of your own, give it a default in configs/default.py.')
@@ -62,22 +58,18 @@ def check(
     raise InputError(
         f'The config lacks {", ".join(missing)}. Build it from '
         'configs/default.py.')
-  for key in KEYS:
-    if defaults and key in _CHOICES:
-      name = str(values[key]).lower()
-      values[key] = name if name in _CHOICES[key] else values[key]
-    else:
-      values[key] = _value(key, values[key])
+  values |= {key: _value(key, values[key]) for key in KEYS}
   _require_storable(values)
+
   config = ConfigDict(values)
   if config.accumulation == 'none':
     config.accum_steps = 1
   # Under a memory limit, k is yet to be chosen.
   k = 1 if config.memory_limit_mb else config.accum_steps
-  _check_sizes(config.batch_size, k, jax.device_count())
+  check_sizes(config.batch_size, k)
   with parallel.together():
     if parallel.is_first_host():
-      _workdir.check_writable(workdir)
+      workdirs.check_writable(workdir)
   return config
 
 
@@ -92,11 +84,8 @@ def nearest_k(batch_size: int, k: int) -> int:
 
 def _value(key: str, value: Any) -> Any:
   if key in _CHOICES:
-    if str(value).lower() in _CHOICES[key]:
-      return str(value).lower()
-    wanted = f'one of {", ".join(_CHOICES[key])}.'
-    wanted += suggest(str(value), _CHOICES[key])
-  elif key in _NUMBERS:
+    return str(value).lower() if str(value).lower() in _CHOICES[key] else value
+  if key in _NUMBERS:
     kind, low, high = _NUMBERS[key]
     number: Any = value if isinstance(value, numbers.Real) else math.nan
     if low <= number < high and kind(number) == number:
@@ -116,7 +105,9 @@ def _value(key: str, value: Any) -> Any:
   raise InputError(f'{key}={value!r} is not valid. It must be {wanted}')
 
 
-def _check_sizes(batch_size: int, k: int, devices: int) -> None:
+def check_sizes(batch_size: int, k: int) -> None:
+  """Refuses a k that does not split the batch evenly over the devices."""
+  devices = jax.device_count()
   unit = k * devices
   if batch_size % unit == 0:
     return
@@ -132,14 +123,14 @@ def _check_sizes(batch_size: int, k: int, devices: int) -> None:
         f'counts the examples of a whole update. For {k} micro-batches of '
         f'{batch_size}, set batch_size={batch_size * k}.\n{nearest_sizes}')
   raise InputError(
-      f'A micro-batch of {batch_size // k} rows does not divide among '
+      f'A micro-batch of {batch_size // k} examples does not divide among '
       f'{devices} devices. {nearest_sizes}')
 
 
 def _require_storable(values: Mapping[str, Any]) -> None:
   for key, value in values.items():
     try:
-      _workdir.as_json(value)
+      workdirs.as_json(value)
     except (AttributeError, TypeError) as error:
       raise InputError(
           f"{key}={value!r} can't be saved with the run. Use numbers, strings "

@@ -22,107 +22,114 @@ from gradaccum.mnist import data
 from gradaccum.mnist import models
 from gradaccum.run import checkpoints
 from gradaccum.run import logs
-from gradaccum.run import snapshot as _snapshot
+from gradaccum.run import scores
+from gradaccum.run import snapshot
+from gradaccum.run.console import say
 
 FORMAT_VERSION = 1
 # Checkpoints move first, so that a run half moved can't be resumed.
 _RUN_FILES = (
     'checkpoints', 'config.json', 'run.json', 'metrics.jsonl', 'trace.jsonl',
     'memory.json', 'parameters.txt', 'curves.png', 'trace.png', 'memory.png',
-    logs.EVENTS)
+    logs.EVENTS, logs.REWOUND)
 # Keys that leave the weights as they are. The data is compared by content.
 _FREE_KEYS = {
     'accumulation', 'accum_steps', 'memory_limit_mb', 'max_updates',
     'trace_every', 'resume', 'dataset'}
 _NO_LOCKS = errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS
+_NO_SPACE = {
+    errno.ENOSPC: ('The disk is full.', 'Free some space'),
+    errno.EDQUOT: ('The disk is full.', 'Free some space'),
+    errno.EFBIG: ('A file is too large for the disk, or for `ulimit -f`.',
+                  'Raise that limit or move to another disk')}
 
 
 @dataclasses.dataclass
 class Folder:
   """The locked workdir of a training run."""
 
-  path: pathlib.Path
-  config: ConfigDict
-  examples: int  # In an epoch.
-  epoch_sums: dict[str, float] = dataclasses.field(default_factory=dict)
-  saved: checkpoints.Arrays | None = None
+  saves: pathlib.Path  # Its folder of checkpoints.
+  k: int
+  saved: checkpoints.Arrays | None  # If the run resumes.
 
-  def restore(self, state: checkpoints.State) -> checkpoints.State:
-    """Returns the saved state, or else this one, on all devices."""
+  def restore(self, model: nnx.Module,
+              optimizer: nnx.Optimizer) -> tuple[int, scores.EpochSums]:
+    """Fills both from the checkpoint, if any, and puts them on all devices.
+
+    Returns:
+      The number of updates so far, and the sums of the epoch so far.
+    """
+    state, sums = snapshot.take(model, optimizer, 0), {}
     if self.saved:
-      self.epoch_sums = checkpoints.epoch_sums(self.saved)
-      state, self.saved = checkpoints.fill(state, self.saved), None
-    return _snapshot.replicate(state)
+      state = checkpoints.fill(state, self.saved)
+      sums, self.saved = checkpoints.epoch_sums(self.saved), None
+    state = snapshot.replicate(state)
+    snapshot.put_back(state, model, optimizer, self.k)
+    # What no checkpoint holds, such as an accumulator, goes to the devices too.
+    nnx.update(optimizer, snapshot.replicate(nnx.state(optimizer)))
+    return int(state.updates), scores.EpochSums(sums)
 
-  def save(self, state: checkpoints.State) -> None:
-    folder, updates = self.path / 'checkpoints', int(state.updates)
-    if parallel.is_first_host() and checkpoints.latest(folder) != updates:
-      checkpoints.save(folder, state, self.epoch_sums)
+  def save(self, model: nnx.Module, optimizer: nnx.Optimizer, updates: int,
+           sums: scores.EpochSums) -> None:
+    state = snapshot.take(model, optimizer, updates)
+    if parallel.is_first_host() and checkpoints.latest(self.saves) != updates:
+      checkpoints.save(self.saves, state, sums.to_store())
 
 
 @contextlib.contextmanager
 def open_folder(
     path: pathlib.Path, config: ConfigDict, splits: Sequence[data.Split],
-    defaults: ConfigDict | None, model: nnx.Module | None = None,
-    optimizer: nnx.Optimizer | None = None,
+    defaults: ConfigDict, model: nnx.Module, optimizer: nnx.Optimizer,
 ) -> Iterator[Folder]:
   """Locks the workdir, then resumes the run there or moves it aside.
 
   A key that the stored config lacks counts as having its value in `defaults`.
   """
-  folder, checksum = Folder(path, config, len(splits[0])), 0
+  folder, checksum = Folder(path / 'checkpoints', config.accum_steps, None), 0
   for split in splits:
     for array in split.images, split.labels:
       checksum = zlib.crc32(array.tobytes(), checksum)
-  facts: dict[str, Any] = {
-      'format_version': FORMAT_VERSION, 'data_checksum': checksum}
-  if model is not None:  # What loading it will need to know.
-    facts['image_shape'], facts['num_classes'] = sizes_of(splits)
-    facts['own_model'] = type(model) not in (models.CNN, models.MLP)
+  image_shape, num_classes = sizes_of(splits)
 
   with contextlib.ExitStack() as stack:
     with parallel.together():
       if parallel.is_first_host():
         stack.enter_context(lock(path))
-        saves = path / 'checkpoints'
-        if config.resume and checkpoints.latest(saves) is not None:
+        if config.resume and checkpoints.latest(folder.saves) is not None:
           _check_resumable(path, config, checksum, defaults, model)
-          folder.saved = checkpoints.load(saves)
-          if model is not None:  # Refuses another before anything is written.
-            checkpoints.fill(_snapshot.take(model, optimizer, 0), folder.saved)
+          folder.saved = checkpoints.load(folder.saves)
+          # This refuses another model before anything is written.
+          checkpoints.fill(snapshot.take(model, optimizer, 0), folder.saved)
         else:
           move_aside(path, _RUN_FILES)
-          logs.write_json(path / 'run.json', facts)
+          logs.write_json(path / 'run.json', {
+              'format_version': FORMAT_VERSION, 'data_checksum': checksum,
+              'image_shape': image_shape, 'num_classes': num_classes,
+              'own_model': type(model) not in (models.CNN, models.MLP)})
         logs.write_json(path / 'config.json', config.to_dict())
     yield folder
 
 
-def load_model(
-    workdir: str | os.PathLike[str], create_model: Callable | None = None,
-    defaults: ConfigDict | None = None,
-) -> Any:
+def load_model(workdir: str | os.PathLike[str], create_model: Callable,
+               defaults: ConfigDict) -> Any:
   """Returns the model of a workdir's newest checkpoint, in eval mode.
 
   Args:
     workdir: that of a run.
-    create_model: a fork's `train.create_model`.
-    defaults: a fork's default config, for keys added since the run.
+    create_model: `train.create_model`.
+    defaults: the default config, for keys added since the run.
   """
   path = pathlib.Path(workdir).expanduser()
   if checkpoints.latest(path / 'checkpoints') is None:
     raise InputError(f'{path} holds no checkpoint. Name the workdir of a run.')
   run, config = _read_run(path, defaults)
-  if not create_model and run.get('own_model'):
-    raise InputError(
-        f'{path} holds a model of your own. Load it with train.load_model, or '
-        'pass create_model.')
 
+  # The first release stored no sizes, since it took only MNIST's.
   sizes = tuple(run.get('image_shape', (28, 28, 1))), run.get('num_classes', 10)
-  create = create_model or models.create
-  model = nnx.eval_shape(lambda: create(ConfigDict(config), *sizes))
+  model = nnx.eval_shape(lambda: create_model(ConfigDict(config), *sizes))
   saved = checkpoints.fill(
-      _snapshot.take(model, None, 0), checkpoints.load(path / 'checkpoints'))
-  _snapshot.put_back(_snapshot.replicate(saved), model, None)
+      snapshot.take(model, None, 0), checkpoints.load(path / 'checkpoints'))
+  snapshot.put_back(snapshot.replicate(saved), model, None)
   model.eval()
   return model
 
@@ -154,8 +161,8 @@ def lock(path: pathlib.Path) -> Iterator[None]:
       raise InputError(
           f'Cannot write to the workdir {path}: {error.strerror}. Choose '
           'another.') from error
-    logs.say(f"Warning: {path} can't be locked ({error.strerror}), so nothing "
-             'keeps a second run out of it.')
+    say(f"Warning: {path} can't be locked ({error.strerror}), so nothing "
+        'keeps a second run out of it.')
   with held:
     yield
 
@@ -169,7 +176,7 @@ def move_aside(path: pathlib.Path, patterns: Sequence[str]) -> None:
     folder.mkdir()
     for file in files:
       file.rename(folder / file.name)
-    logs.say(f'Moved the earlier run to {folder}')
+    say(f'Moved the earlier run to {folder}')
 
 
 def check_writable(workdir: str | os.PathLike[str]) -> None:
@@ -190,21 +197,20 @@ def check_writable(workdir: str | os.PathLike[str]) -> None:
 
 @contextlib.contextmanager
 def full_disk_explained(workdir: pathlib.Path) -> Iterator[None]:
-  """Names a full disk as the cause, whichever library ran into it."""
-  signs = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
+  """Names a lack of space as the cause, whichever library ran into it."""
   try:
     yield
   except Exception as error:  # Orbax has only the system's words, no errno.
-    if not any(sign in str(error) for sign in signs):
-      raise
-    folder = workdir / 'checkpoints'
-    latest = checkpoints.latest(folder)
-    safe = (
-        f'{workdir} has no checkpoint. Free some space, and run again.'
-        if latest is None else
-        f'The checkpoint {folder / str(latest)} is safe. Free some space, and '
-        'continue with --config.resume=True.')
-    raise InputError(f'The disk is full. {safe}') from error
+    for code, (cause, remedy) in _NO_SPACE.items():
+      if os.strerror(code) in str(error):
+        folder = workdir / 'checkpoints'
+        latest = checkpoints.latest(folder)
+        raise InputError(
+            f'{cause} {workdir} has no checkpoint. {remedy}, and run again.'
+            if latest is None else
+            f'{cause} The checkpoint {folder / str(latest)} is safe. {remedy}, '
+            'and continue with --config.resume=True.') from error
+    raise
 
 
 def with_defaults(config: Any, defaults: Any) -> dict[str, Any]:
@@ -223,16 +229,14 @@ def as_json(value: Any) -> Any:
   return json.loads(json.dumps(value, default=lambda x: x.to_dict()))
 
 
-def _read_run(
-    path: pathlib.Path, defaults: ConfigDict | None
-) -> tuple[dict[str, Any], dict[str, Any]]:
+def _read_run(path: pathlib.Path, defaults: ConfigDict) -> tuple[dict, dict]:
   """Returns run.json, and the run's config."""
   try:
     run = json.loads((path / 'run.json').read_bytes())
     if run['format_version'] <= FORMAT_VERSION:
       config = dict(json.loads((path / 'config.json').read_bytes()))
       run['data_checksum'] = int(run['data_checksum'])
-      return run, with_defaults(config, defaults or {})
+      return run, with_defaults(config, defaults)
   except (OSError, ValueError, KeyError, TypeError) as error:
     raise InputError(
         f'run.json or config.json in {path} is missing or damaged. Restore it, '
@@ -244,7 +248,7 @@ def _read_run(
 
 def _check_resumable(
     path: pathlib.Path, config: ConfigDict, checksum: int,
-    defaults: ConfigDict | None, model: nnx.Module | None,
+    defaults: ConfigDict, model: nnx.Module,
 ) -> None:
   run, old = _read_run(path, defaults)
   old, new = map(as_json, (old, config.to_dict()))
@@ -252,7 +256,7 @@ def _check_resumable(
   if config.schedule == 'constant':
     free.add('num_epochs')
   # BatchNorm's statistics depend on the split.
-  if config.norm == 'batch' or (model and nnx.state(model, nnx.BatchStat)):
+  if nnx.state(model, nnx.BatchStat):
     free.remove('accum_steps')
   changes = [
       f'{key} (was {old.get(key)}, now {value})'

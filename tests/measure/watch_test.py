@@ -9,6 +9,8 @@ import numpy as np
 import pytest
 from pytest import approx
 
+from gradaccum import checks
+from gradaccum import value_and_grad
 from gradaccum import watch
 import helpers
 from helpers import gap
@@ -38,13 +40,16 @@ def report():
 def test_the_table_adds_up_by_eye():
   batch = gradients([8, 99, 1, 3], count=[1, 0, 1, 1])
   report = watch(linear_loss, helpers.Weight(2.0), batch, 2, learning_rate=0.5)
-  lines = [line.split() for line in str(report).splitlines()]
+  verdict, table = str(report).split('\n\n')
+  assert verdict.startswith('Pass: ')
+  lines = [line.split() for line in table.splitlines()]
   assert [line[:6] for line in lines[3:5]] == [
-      ['1/2', '1', '16.0000', '+8.0000', '+8.0000', '2.0000'],
-      ['2/2', '2', '4.0000', '+4.0000', '+12.0000', '2.0000']]
-  assert lines[5] == ['divide', 'by', '3', '8.0000', '+4.0000']
-  assert lines[6] == ['update', 'x', '-0.5', '0.0000']
-  assert lines[7][:5] == ['whole', 'batch', '3', '8.0000', '+4.0000']
+      ['1/2', '1', '16.0000', '+8.0000', '+8.0000', '2.000000'],
+      ['2/2', '2', '8.0000', '+4.0000', '+12.0000', '2.000000']]
+  assert lines[5] == ['sum', '3', '24.0000', '+12.0000']
+  assert lines[6] == ['sum', '/', 'count', '8.0000', '+4.0000']
+  assert lines[7][:4] == ['whole', 'batch', '8.0000', '+4.0000']
+  assert 'moved the weight by -2.0000, which is -0.5 times' in words(report)
 
 
 def test_rows_and_difference(report):
@@ -53,7 +58,7 @@ def test_rows_and_difference(report):
   assert report.rows[-1]['accum_norm'] == approx(np.linalg.norm(flat), rel=1e-5)
   assert abs(report.rows[-1]['watched_mean']) == approx(abs(flat).max(), 1e-5)
   assert 0 < report.difference < 1e-6
-  assert "All 2,561 gradients match the whole batch's" in str(report)
+  assert str(report).startswith('Pass: all 2,561 gradients match')
   assert max(map(len, str(report).splitlines())) <= 100
 
 
@@ -98,7 +103,8 @@ def test_it_changes_nothing_and_explains_batchnorm():
   model = make()
   report = watch(loss_fn, model, X[:32], 4)
   assert gap(arrays(model), arrays(make())) == 0
-  assert report.difference > 0.01 and 'BatchNorm' in str(report)
+  assert report.difference > 0.01
+  assert re.match(r'Fail.*BatchNorm \(layers.1\).*dropout', words(report))
   assert 'match' not in str(report)
 
 
@@ -136,7 +142,7 @@ def test_what_is_over_the_limit_is_skipped(report):
   limited = watch(loss_fn, network(), X, 4, memory_limit_mb=limit)
   assert limited.difference is None and limited.rows[0]['bytes_before']
   assert re.search('Skipped the whole batch.*memory_limit_mb', str(limited))
-  assert 'fewer rows' in str(limited) and 'fewer rows' not in str(report)
+  assert 'fewer examples' in words(limited) and 'fewer' not in str(report)
   limited = watch(loss_fn, network(), X, 4, memory_limit_mb=0.01)
   assert limited.rows[0]['bytes_before'] is None
   assert limited.rows[0]['grad_norm'] == report.rows[0]['grad_norm']
@@ -154,14 +160,22 @@ def test_it_follows_the_largest_gradient_even_without_the_replay(limit):
   assert (report.rows[0]['bytes_before'] is None) == bool(limit)
 
 
+def test_an_update_that_is_over_the_limit_is_skipped():
+  weights = jnp.zeros(2**22)  # 16 MiB.
+  report = watch(lambda w, x: (jnp.sin(w * x).sum(), 1, ()), weights,
+                 jnp.ones(2), 2, memory_limit_mb=1)
+  assert report.rows == [] and report.difference is None
+  assert re.match("Can't tell.*Skipped the update: it needs", words(report))
+
+
 def test_a_whole_batch_that_runs_out_of_memory_is_skipped_but_a_bug_shows():
   def fragile(w, g, message):
     if len(g) > 2:
-      raise jax.errors.JaxRuntimeError(f'INTERNAL: {message}')
+      raise jax.errors.JaxRuntimeError(message)
     return plain_loss(w, g)
 
-  report = watch(fragile, 0.0, X[:4, 0], 2, 'Autotuning failed')
-  assert 'whole batch: INTERNAL' in str(report)
+  report = watch(fragile, 0.0, X[:4, 0], 2, 'RESOURCE_EXHAUSTED')
+  assert re.match("Can't tell.*whole batch: RESOURCE", words(report))
   with pytest.raises(jax.errors.JaxRuntimeError, match='a bug'):
     watch(fragile, 0.0, X[:4, 0], 2, 'a bug')
 
@@ -185,10 +199,10 @@ def test_frozen_batchnorm_is_named():
       'BatchNorm was frozen.*In training', words(watch(loss_fn, model, X, 4)))
 
 
-def test_rows_and_the_count_have_their_own_names():
+def test_the_count_is_not_called_examples():
   tokens = gradients([1] * 4, count=[9, 3, 6, 4])
   text = words(watch(linear_loss, helpers.Weight(), tokens, 2))
-  assert '4 rows as 2 micro-batches of 2' in text and 'divide by 22' in text
+  assert '2 micro-batches of 2' in text and 'sum 22' in text
   assert 'micro-step count' in text and 'examples' not in text
 
 
@@ -199,10 +213,81 @@ def test_a_batch_that_is_split_already_shows_in_its_shape():
 
 def test_many_micro_steps_are_cut_short():
   report = watch(plain_loss, 0.0, X[:64, 0], 64)
-  assert len(report.rows) == 64 and len(str(report).splitlines()) < 22
+  assert len(report.rows) == 64 and len(str(report).splitlines()) < 26
   assert '1/64' in str(report) and '64/64' in str(report)
 
 
 def test_zero_gradients_prove_nothing():
   report = watch(plain_loss, 0.0, np.zeros(4, 'f'), 2)
-  assert report.difference is None and 'proves nothing' in str(report)
+  assert report.difference is None and "Can't tell" in str(report)
+
+
+def test_it_shows_the_gradient_that_trains_when_the_count_has_one():
+  def gated(w, x):
+    gates = jax.nn.sigmoid(w * x)
+    return (gates * x**2).sum(), gates.sum(), ()
+
+  report = watch(gated, 0.5, X[:8, 0], 4)
+  trains = value_and_grad(gated, 4)(0.5, X[:8, 0])[1]
+  assert report.rows[-1]['watched_mean'] == approx(float(trains), rel=1e-6)
+  assert re.match('Pass.*The sum over the count is', words(report))
+
+
+def test_one_small_array_that_is_wrong_fails():
+  def loss(weights, x):
+    penalty = 1e-3 * weights['small']  # Added once per micro-batch.
+    return (x @ weights['large']).sum() * 10 + penalty, len(x), ()
+
+  weights = {'large': jnp.ones(8), 'small': jnp.ones(())}
+  report = watch(loss, weights, X[:24], 6)
+  assert report.difference < 1e-4
+  assert re.match('Fail.*small', words(report)) and not report.verdict
+
+
+def test_dropout_is_named_and_batchnorm_is_not():
+  report = watch(loss_fn, network(nnx.Dropout(0.5, rngs=nnx.Rngs(0))), X[:8], 2)
+  assert re.match("Can't tell.*dropout", words(report))
+  assert 'BatchNorm' not in str(report)
+
+
+def test_state_that_moves_k_times_is_named():
+  def averaging(model, x):
+    model.average[...] = 0.9 * model.average[...] + 0.1
+    return plain_loss(model.w[...], x)
+
+  model = helpers.Weight()
+  model.average = nnx.Variable(jnp.zeros(()))
+  assert re.match(
+      'Pass.*4 times: average. It left 0.3439 where the whole batch leaves 0.1',
+      words(watch(averaging, model, X[:4, 0], 4)))
+
+
+@pytest.mark.parametrize('edges', [3, 4])  # As many as the nodes, or not.
+def test_micro_batches_that_do_not_join_are_not_blamed(edges):
+  def graph_loss(w, graph):
+    messages = jnp.sin(graph['nodes'][graph['edges']] @ w)
+    return messages.sum(), len(messages), ()
+
+  graphs = [{'nodes': x, 'edges': np.array([1, 2, 0, 2])[:edges]}
+            for x in (X[:4], X[4:8])]
+  text = words(watch(graph_loss, X[9], graphs))
+  assert re.match("Can't tell.*joining", text) and 'BatchNorm' not in text
+
+
+@pytest.mark.parametrize('searches', [True, False])
+@pytest.mark.parametrize('divisor', [1, None])
+def test_bfloat16_is_not_blamed_and_does_not_hide_a_gross_fault(
+    searches, divisor, monkeypatch):
+  def coarse(model, x):
+    model = jax.tree.map(lambda w: w.astype('bfloat16'), model)
+    loss, count, aux = loss_fn(model, x.astype('bfloat16'))
+    return loss / (divisor or count), count, aux
+
+  def full(*_):
+    raise MemoryError
+
+  if not searches:
+    monkeypatch.setattr(checks, 'diagnose', full)
+  text = words(watch(coarse, network(), X[:64], 4))
+  assert text.startswith('Fail') == (divisor is None)
+  assert 'rounding' in text or divisor is None

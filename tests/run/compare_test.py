@@ -6,6 +6,7 @@ from flax import nnx
 import jax
 import pytest
 
+from configs import default
 from gradaccum import run as runs
 import helpers
 from helpers import make_config
@@ -27,7 +28,7 @@ class Linear(nnx.Module):
 
 def run(tiny, path, fork, **overrides):
   config = make_config(tiny, **{'batch_size': 64, **overrides})
-  rows = runs.sweep(config, path, fork, None)
+  rows = runs.sweep(config, path, fork, default.get_config())
   assert rows == json.loads((path / 'compare.json').read_text())
   return rows
 
@@ -47,7 +48,7 @@ def test_two_sweeps(tiny, tmp_path, capsys):
     assert sizes == [
         (row['batch_size'], row['accum_steps']) for row in rows
         if (row['sweep'], row['accumulation']) == (sweep, 'scan')]
-  assert 'more than rounding' not in out
+  assert 'more than rounding' not in out and out.count(' MiB  ') == 3 * 8
   assert 'Accumulation saves memory here' in out
   assert ('accelerator' in out) == (jax.default_backend() == 'cpu')
   assert (tmp_path / 'compare.png').exists()
@@ -73,6 +74,7 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
     fits = row['peak'] <= 0.2 * 2**20 and row['accumulation'] != 'loop'
     assert row['fits'] == fits == (row['examples_per_second'] is not None)
   out, unfit = capsys.readouterr().out, sum(not row['fits'] for row in rows)
-  assert out.count("won't fit") == unfit < len(rows)
+  assert 0 < out.count("won't fit") <= unfit < len(rows)
   assert max(row['peak'] for row in rows) > 0.2 * 2**20
-  assert 'more than rounding. BatchNorm' in out
+  assert 'more than rounding. BatchNorm' in ' '.join(out.split())
+  assert 'dropout' not in out

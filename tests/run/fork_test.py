@@ -13,9 +13,9 @@ import pytest
 from pytest import approx
 
 from configs import default
+import gradaccum
 from gradaccum import run
 from gradaccum.errors import InputError
-from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import lines
@@ -57,7 +57,8 @@ def test_own_model_with_stock_dropout_and_a_dict_of_metrics(
   train = helpers.fork(create_model=create_model, loss_fn=loss_fn)
   unbroken = train.train_and_evaluate(make_config(colours), tmp_path / 'a')
   out = capsys.readouterr().out
-  assert 'one weight, layers.2.bias[3]' in out and 'dropout' in out
+  assert 'one weight, layers.2.bias[3]' in out
+  assert "Can't tell" in out and 'dropout' in out and 'BatchNorm' not in out
   for limit in 4, -1:
     model = train.train_and_evaluate(
         make_config(colours, resume=True, max_updates=limit), tmp_path)
@@ -69,8 +70,6 @@ def test_own_model_with_stock_dropout_and_a_dict_of_metrics(
   norms = lines(tmp_path / 'trace.jsonl')[0]['layer_grad_norms']
   assert set(norms) == {'layers.0', 'layers.2'}
   assert len(list(tmp_path.glob('*.png'))) == 3
-  with pytest.raises(InputError, match='train.load_model'):
-    workdir.load_model(tmp_path)
 
 
 def test_k_may_not_change_under_a_forks_own_batchnorm(colours, tmp_path):
@@ -89,7 +88,7 @@ def test_k_may_not_change_under_a_forks_own_batchnorm(colours, tmp_path):
 def test_the_cnn_takes_its_sizes_from_the_data(colours, tmp_path):
   config = make_config(colours, max_updates=1, trace_every=0)
   train.train_and_evaluate(config, tmp_path)
-  logits = jax.eval_shape(workdir.load_model(tmp_path), jnp.ones((2, 9, 10, 3)))
+  logits = jax.eval_shape(train.load_model(tmp_path), jnp.ones((2, 9, 10, 3)))
   assert logits.shape == (2, 47)
 
 
@@ -132,12 +131,88 @@ def first_table(tiny, path, capsys, name='scan', **replaced):
 @pytest.mark.parametrize('name', ['scan', 'multisteps'])
 def test_a_mistake_in_a_step_shows_in_the_table(tiny, tmp_path, capsys, name):
   out = first_table(tiny, tmp_path, capsys, name, divide=lambda x, *_: x)
-  assert "differs from the whole batch's by 15 of its size" in out
+  assert 'Fail: ' in out and 'Pass' not in out
+  assert 'not what it got' in ' '.join(out.split())
   last = lines(tmp_path / 'trace.jsonl')[-1]
+  assert last['difference'] == approx(15, rel=1e-4)
   assert last['watched_mean'] == approx(last['watched_accumulator'])
 
 
 def test_the_table_shows_the_move_of_a_forks_optimizer(tiny, tmp_path, capsys):
   out = first_table(tiny, tmp_path, capsys, create_optimizer=lambda *_: (
       optax.adam(0.25), optax.constant_schedule(0.25)))
-  assert re.search(r'update +moves [+-]0.2500 ', out) and ' x -' not in out
+  assert re.search('moved the weight by [+-]0.2500,.*Only plain SGD',
+                   ' '.join(out.split()))
+
+
+def test_a_fork_may_leave_out_choose_k(tiny, tmp_path, capsys):
+  def fit(**overrides):
+    config = make_config(tiny, max_updates=1, **overrides)
+    with run.begin(config, tmp_path, default.get_config()) as job:
+      model = helpers.small_model(job.config, job.image_shape, job.num_classes)
+      tx, schedule = train.create_optimizer(job.config, job.updates_per_epoch)
+      optimizer = nnx.Optimizer(model, job.watched(tx), wrt=nnx.Param)
+      job.start(model, optimizer, train.scan_update, train.loss_fn, schedule)
+      for epoch in job.epochs():
+        for batch in epoch:
+          observe = job.observer(batch)
+          job.log(train.scan_update(model, optimizer, batch, 4, observe))
+        job.end_epoch(train.evaluate(nnx.clone(model), job.test_set, 4))
+
+  fit()
+  assert re.search('(?s)Pass: .*scan, 4 x 4.*Test acc', capsys.readouterr().out)
+  with pytest.raises(InputError, match='over memory_limit_mb'):
+    fit(memory_limit_mb=0.01)
+
+
+def test_a_forks_stock_convolution_gets_quick_conv(colours, tmp_path):
+  def convolutional(config, image_shape, num_classes):
+    return nnx.Sequential(nnx.Conv(1, 47, (270,), padding='VALID',
+                                   rngs=nnx.Rngs(0)))
+
+  def conv_loss(model, batch):
+    return loss_fn(lambda x: model(x[..., None])[:, 0], batch)
+
+  fork = helpers.fork(create_model=convolutional, loss_fn=conv_loss)
+  config = make_config(colours, max_updates=1, trace_every=0)
+  [layer] = fork.train_and_evaluate(config, tmp_path).layers
+  assert layer.conv_general_dilated is gradaccum.quick_conv
+
+
+def test_an_infinity_that_was_there_from_the_start_is_no_divergence(
+    tiny, tmp_path):
+  def masked(*args):
+    model = helpers.small_model(*args)
+    model.mask = nnx.Variable(jnp.array([0, -jnp.inf]))
+    return model
+
+  def remembering(config, updates):
+    tx, schedule = train.create_optimizer(config, updates)
+    best = optax.GradientTransformation(
+        lambda _: jnp.array(jnp.inf, 'f'), lambda x, best, _: (x, best))
+    return optax.chain(tx, best), schedule
+
+  fork = helpers.fork(create_model=masked, create_optimizer=remembering)
+  for updates in 1, 2:
+    fork.train_and_evaluate(make_config(
+        tiny, max_updates=updates, resume=True, trace_every=0), tmp_path)
+  assert fork.load_model(tmp_path).mask[1] == -np.inf
+
+
+@pytest.mark.parametrize('chosen', [None, 'bfloat16'])
+def test_the_table_uses_the_highest_precision_unless_one_was_chosen(
+    tiny, tmp_path, capsys, chosen):
+  def as_on_a_tpu(model, batch):
+    """Rounds in a way that depends on the batch's size, as tiling does."""
+    precision = jax.config.jax_default_matmul_precision
+    seen.add(precision)
+    loss, *rest = train.loss_fn(model, batch)
+    error = 0 if precision == 'highest' else 0.01 * len(batch['mask'])
+    return loss * (1 + error), *rest
+
+  seen = set()
+  with jax.default_matmul_precision(chosen):
+    out = first_table(tiny, tmp_path, capsys, loss_fn=as_on_a_tpu)
+    assert jax.config.jax_default_matmul_precision == chosen
+  assert seen == ({chosen} if chosen else {None, 'highest'})
+  assert ('Pass: all' in out) == (chosen is None)

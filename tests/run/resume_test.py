@@ -17,7 +17,7 @@ from gradaccum.mnist import data
 from gradaccum.run import checkpoints
 from gradaccum.run import interrupts
 from gradaccum.run import logs
-from gradaccum.run import workdir as _workdir
+from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import make_config
@@ -128,7 +128,7 @@ def test_unreadable_workdir(tiny, copy, text, message):
 
 
 def test_two_runs_cannot_share_a_workdir(tiny, copy):
-  with _workdir.lock(copy):
+  with workdir.lock(copy):
     refused(make_config(tiny), copy, 'Another run')
 
 
@@ -197,11 +197,46 @@ def test_a_full_disk_is_named_with_the_safe_checkpoint(
   assert checkpoints.load(copy / 'checkpoints')['updates'] == 4
 
 
-def test_non_finite_state_is_never_saved(tmp_path):
-  state = first_state(helpers.Weight(), optax.sgd(1.0, 0.9))
-  state = state._replace(
-      opt_state=jax.tree.map(lambda x: x + np.inf, state.opt_state))
-  with pytest.raises(DivergedError):
-    checkpoints.save(tmp_path / 'checkpoints', state, {})
+def test_non_finite_state_is_never_saved(tiny, tmp_path):
+  overflowing = optax.GradientTransformation(
+      lambda _: jax.numpy.zeros(()), lambda x, state, _: (x, state + np.inf))
+  fork = helpers.fork(create_model=helpers.small_model, create_optimizer=(
+      lambda *_: (overflowing, optax.constant_schedule(1.0))))
+  with pytest.raises(DivergedError, match='weights or state'):
+    fork.train_and_evaluate(
+        make_config(tiny, max_updates=1, trace_every=0), tmp_path)
   with pytest.raises(InputError, match='no checkpoint'):
     train.load_model(tmp_path)
+
+
+def test_a_limit_on_the_size_of_files_is_named_before_orbax_meets_it(
+    tiny, copy, capfd):
+  resource = pytest.importorskip('resource')
+  before = resource.getrlimit(resource.RLIMIT_FSIZE)
+  config = make_config(tiny, resume=True, max_updates=5, trace_every=0)
+  resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, before[1]))
+  try:
+    with pytest.raises(InputError, match=r'too large.*checkpoints.4 is safe'):
+      train.train_and_evaluate(config, copy)
+  finally:
+    resource.setrlimit(resource.RLIMIT_FSIZE, before)
+  assert capfd.readouterr().err == ''
+
+
+def test_resuming_keeps_whatever_the_user_did_to_a_log(tiny, copy, unbroken):
+  [epoch] = helpers.lines(copy / 'metrics.jsonl')
+  edited = b'\r\n'.join([
+      '\ufeff# tried a lower rate'.encode(), b'{"note": "mine", "updates": 99}',
+      json.dumps(epoch | {'tag': 'good'}, indent=2).encode(), b'', b'[1, 2]',
+      b'caf\xe9', b'no end of line'])
+  (copy / 'metrics.jsonl').write_bytes(edited)
+  later = '{"update": 5, "micro_step": 1, "remark": "mine too"}\n'
+  with (copy / 'trace.jsonl').open('a') as log:
+    log.write(f'{{"update": 1, "remark": 7}}\n{later}')
+
+  train.train_and_evaluate(make_config(tiny, resume=True), copy)
+  assert (copy / 'metrics.jsonl').read_bytes().startswith(edited + b'\n')
+  assert [x['test_loss'] for x in logs.read(copy, 'metrics')] == [
+      x['test_loss'] for x in logs.read(unbroken[0], 'metrics')]
+  assert {'update': 1, 'remark': 7} in helpers.lines(copy / 'trace.jsonl')
+  assert (copy / 'rewound.txt').read_text() == later

@@ -5,12 +5,15 @@ import json
 import os
 import pathlib
 import shutil
+import sys
 import tempfile
 
 import numpy as np
 import pytest
 
 from gradaccum.errors import InputError
+from gradaccum.measure import room
+from gradaccum.run import console
 import helpers
 import train
 
@@ -160,3 +163,32 @@ def test_a_config_file_that_gives_no_config_is_named(tmp_path, body, message):
       'main.py', f'--workdir={tmp_path}', f'--config={config}', check=False)
   assert result.stderr.startswith('Error: ')
   assert str(config) in result.stderr and message in result.stderr
+
+
+@pytest.mark.parametrize('code', [errno.EPIPE, errno.EINVAL])
+def test_a_closed_pipe_does_not_stop_a_run(code, tmp_path, monkeypatch):
+  def refuse(_):
+    raise OSError(code, os.strerror(code))
+
+  with (tmp_path / 'out').open('w') as out, monkeypatch.context() as patch:
+    patch.setattr(sys, 'stdout', out)
+    with monkeypatch.context() as closed:
+      closed.setattr(out, 'write', refuse)
+      console.say('lost')
+    console.say('goes nowhere')
+  assert (tmp_path / 'out').read_text() == ''
+
+
+@pytest.mark.parametrize('files', [
+    ('memory.max', 'memory.current', 'memory.stat'),
+    ('memory/memory.limit_in_bytes', 'memory/memory.usage_in_bytes',
+     'memory/memory.stat')])
+def test_a_containers_limit_bounds_what_is_free(files, tmp_path, monkeypatch):
+  monkeypatch.setattr(room, '_CGROUP', tmp_path)
+  (tmp_path / 'memory').mkdir()
+  cache = 'anon 500\ninactive_file 30\nactive_file 20\ntotal_active_file 20\n'
+  for name, text in zip(files, ('1000\n', '700\n', cache), strict=True):
+    (tmp_path / name).write_text(text)
+  assert room.free_on_host() == 350
+  (tmp_path / files[0]).write_text('max\n')
+  assert room.free_on_host() > 10**6

@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+import time
 import types
 
 import jax
@@ -14,6 +15,7 @@ from pytest import approx
 
 from gradaccum.errors import DivergedError
 from gradaccum.measure import memory
+from gradaccum.measure.record import BYTES
 from gradaccum.mnist import data
 import helpers
 from helpers import gap
@@ -37,7 +39,8 @@ def run(tiny, tmp_path_factory):
 def test_console_is_quiet_and_narrow(run):
   assert run.err == ''
   assert '\r' not in run.out
-  ours = [line for line in run.out.splitlines() if str(run.path) not in line]
+  folder = str(run.path.parent)
+  ours = [line for line in run.out.splitlines() if folder not in line]
   assert max(map(len, ours)) <= 100
   assert '3 updates per epoch, the last of 8 examples' in run.out
   assert '824,458 parameters' in run.out and 'noise' not in run.out
@@ -45,25 +48,49 @@ def test_console_is_quiet_and_narrow(run):
   assert f'Test accuracy: {run.metrics[-1]["test_accuracy"]:.2%}' in run.out
 
 
-def test_first_table_can_be_checked_by_eye(run):
-  first = run.out.partition('MultiSteps')[0]
+def test_first_table_can_be_checked_by_hand(run):
+  first = run.out.partition('update 3:')[0]
   rows = [row.split() for row in re.findall(r'^ +\d/4 .*', first, re.M)]
-  gradient, accumulator, value = np.array([row[3:6] for row in rows], float).T
+  count, loss, gradient, accumulator, value, *memory = np.array(
+      [row[1:] for row in rows], float).T
   assert accumulator == approx(gradient.cumsum(), abs=2e-4)
   assert not value.any()
-  mean = float(re.search(r'divide by +16 +\S+ +(\S+)', first)[1])
-  assert mean == approx(accumulator[-1] / 16, abs=1e-4)
-  move, after = map(float, re.search(r'moves (\S+) +(\S+)', first).groups())
-  assert move == after == approx(-0.005 * mean, rel=0.05) and after
-  assert float(re.search(r'whole batch +16 +\S+ +(\S+)', first)[1]) == mean
-  assert "All 824,458 gradients match the whole batch's" in run.out
+
+  def line(label):
+    cells = re.search(f'^ *{label}  (.*)', first, re.M)[1]
+    return np.array(cells.split(), float)
+
+  sums = line('sum')
+  assert sums == approx([count.sum(), loss.sum(), gradient.sum()], abs=3e-4)
+  assert line('sum / count') == approx(sums[1:] / 16, abs=1e-4)
+  assert line('whole batch')[:2] == approx(line('sum / count'))
+
+  given, move, factor, rate = map(float, re.search(
+      r'given (\S+), and moved the weight by (\S+), which is (\S+) times '
+      r'that. The learning rate in this update is (\S+)\.',
+      ' '.join(first.split())).groups())
+  assert given == line('sum / count')[1] and factor == -rate == -0.005
+  assert move == approx(factor * given, rel=1e-3)
+  assert "Pass: all 824,458 gradients match the whole batch's" in first
+
+  observed = [[row[name] / 2**20 for row in run.trace[:4]] for name in BYTES]
+  assert memory == approx(np.array(observed), abs=0.006)
+  assert 'equal rows are the point' in ' '.join(first.split())
 
 
-def test_multisteps_shows_its_counters_and_zero_updates(run):
-  table = run.out.partition('moves the weight by\n')[2].splitlines()[:4]
-  _, mini, step, move = zip(*map(str.split, table), strict=True)
-  assert (mini, step) == (tuple('1230'), tuple('0001'))
-  assert [float(x) != 0 for x in move] == [False, False, False, True]
+def test_multisteps_shows_its_calls_and_counters(run):
+  assert '4 compiled calls. The optimizer holds the sum' in run.out
+  assert 'mini_step 1, 2, 3, 0; gradient_step 0, 0, 0, 1' in run.out
+
+
+def test_the_closing_table_sets_the_strategies_side_by_side(run):
+  assert re.search('scan, 4 x 4 +multisteps, 4 x 4 +whole batch of 16', run.out)
+  line = re.search('^ *peak (.*)', run.out, re.M)[1]
+  scan, multisteps, whole = map(float, line.replace('MiB', '').split())
+  sizes = json.loads((run.path / 'memory.json').read_text())
+  assert (multisteps, whole) == approx(
+      (sizes['peak'] / 2**20, sizes['whole_batch']['peak'] / 2**20), abs=0.006)
+  assert scan < multisteps
 
 
 def test_memory_is_measured_for_the_printed_updates(run):
@@ -179,8 +206,7 @@ def test_other_options_and_a_batch_larger_than_the_data(
       dropout_rate=0.1, accumulation='loop', batch_size=64, num_epochs=3)
   model = train.train_and_evaluate(config, tmp_path)
   out, metrics = capsys.readouterr().out, lines(tmp_path / 'metrics.jsonl')
-  assert out.count('BatchNorm takes its statistics') == 1
-  assert out.count('no weighted sum') == 1
+  assert 'BatchNorm (norm0.batch, norm1.batch) takes' in ' '.join(out.split())
   assert out.count('writes no TensorBoard events') == 1
   assert '\r' in out  # The progress bar.
   assert [m['examples'] for m in metrics] == [40] * 3
@@ -203,7 +229,7 @@ def test_no_updates_and_missing_figures(tiny, tmp_path, capsys, monkeypatch):
   monkeypatch.setattr(jax.stages.Compiled, 'memory_analysis', lambda _: None)
   model = train.train_and_evaluate(make_config(tiny, max_updates=0), tmp_path)
   assert not model.dense2.bias[...].any()
-  assert re.search(r'peak( +unavailable){2}', capsys.readouterr().out)
+  assert re.search(r'peak( +unavailable){3}', capsys.readouterr().out)
   assert json.loads((tmp_path / 'memory.json').read_text())['peak'] is None
 
 
@@ -230,9 +256,9 @@ def test_watching_skips_what_runs_out_of_memory_and_lets_a_bug_show(
 
   monkeypatch.setattr(jax.stages.Lowered, 'compile', compile_)
   config = make_config(tiny, num_epochs=1, batch_size=12)
-  message = 'INTERNAL: No valid config found!'
+  message = 'RESOURCE_EXHAUSTED: Out of memory'
   train.train_and_evaluate(config, tmp_path)
-  assert f'Skipped {skipped}: INTERNAL' in capsys.readouterr().out
+  assert f'Skipped {skipped}: RESOURCE' in capsys.readouterr().out
   assert len(lines(tmp_path / 'metrics.jsonl')) == 1
 
   message = 'INTERNAL: a bug'
@@ -252,20 +278,35 @@ def test_tracing_is_skipped_if_only_training_fits(
   assert 'Skipped tracing: it needs' in capsys.readouterr().out
 
 
+@pytest.mark.parametrize('name, words', [
+    ('scan', '1 compiled call. The sum stays inside it'),
+    ('loop', '6 compiled calls. Python holds the sum')])
 @pytest.mark.usefixtures('small_model')
-def test_the_switch_shows_in_each_micro_steps_memory(tiny, tmp_path, capsys):
-  peaks = {}
-  for name in 'scan', 'multisteps':
-    train.train_and_evaluate(make_config(
-        tiny, accumulation=name, optimizer='adamw', max_updates=1), tmp_path)
-    row = lines(tmp_path / 'trace.jsonl')[0]
-    sizes = json.loads((tmp_path / 'memory.json').read_text())
-    assert row['peak_bytes'] == sizes['peak']
-    assert row['bytes_before'] == row['resident_bytes']
-    peaks[name], out = row['peak_bytes'], capsys.readouterr().out
-    assert re.search(rf'1/4 .* {sizes["peak"] / 2**20:.2f}\n', out)
-  assert peaks['multisteps'] > peaks['scan'] + sizes['params']
-  assert 'a new optimizer state' in ' '.join(out.split())
+def test_the_run_says_who_holds_the_sum(tiny, tmp_path, capsys, name, words):
+  config = make_config(tiny, accumulation=name, max_updates=0, trace_every=0)
+  train.train_and_evaluate(config, tmp_path)
+  assert words in capsys.readouterr().out
+
+
+@pytest.mark.usefixtures('small_model')
+def test_the_first_updates_time_counts_and_its_compiling_does_not(
+    tiny, tmp_path, monkeypatch):
+  now = [time.time()]
+
+  def update(*args, real=train.scan_update):
+    if not isinstance(jax.tree.leaves(args[0])[0], jax.core.Tracer):
+      for start, end in (1, 2), (0, 50):  # A span, and one around it.
+        jax.monitoring.record_event_time_span(
+            '/jax/core/compile/any', now[0] + start, now[0] + end)
+      now[0] += 50 + 8
+    return real(*args)
+
+  monkeypatch.setattr(train, 'scan_update', update)
+  monkeypatch.setattr(time, 'time', lambda: now[0])
+  config = make_config(tiny, batch_size=40, num_epochs=1, trace_every=0)
+  train.train_and_evaluate(config, tmp_path)
+  [epoch] = lines(tmp_path / 'metrics.jsonl')
+  assert epoch['examples_per_second'] == approx(40 / 8)
 
 
 @pytest.mark.parametrize('rate, collapses', [

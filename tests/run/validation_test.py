@@ -15,6 +15,8 @@ import helpers
 from helpers import make_config
 import train
 
+DEFAULTS = default.get_config()
+
 
 @pytest.mark.parametrize('overrides, message', [
     ({'accumulation': 'multistep'}, 'Did you mean multisteps'),
@@ -51,7 +53,7 @@ def test_unwritable_workdir(tmp_path, name):
 
 def test_case_and_whole_numbers_are_forgiven_in_a_copy(tmp_path):
   given = make_config('Sample', accumulation='MultiSteps', learning_rate=1)
-  config = validation.check(given, tmp_path)
+  config = validation.check(given, tmp_path, DEFAULTS)
   assert (config.dataset, config.accumulation) == ('sample', 'multisteps')
   assert isinstance(config.learning_rate, float)
   assert given.accumulation == 'MultiSteps'
@@ -59,7 +61,7 @@ def test_case_and_whole_numbers_are_forgiven_in_a_copy(tmp_path):
 
 def test_none_ignores_k(tmp_path):
   config = make_config('sample', accumulation='none', accum_steps=7)
-  assert validation.check(config, tmp_path).accum_steps == 1
+  assert validation.check(config, tmp_path, DEFAULTS).accum_steps == 1
 
 
 def test_every_key_is_checked():
@@ -121,8 +123,12 @@ def test_an_old_config_file_with_an_argument(tiny, tmp_path):
   assert (config['seed'], config['mine'], config['momentum']) == (7, [1], 0.9)
 
 
-def test_running_out_of_memory_names_the_remedy():
-  with pytest.raises(SystemExit, match='accum_steps'), cli.plain_errors():
-    raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory.')
+def test_running_out_of_memory_shows_the_original_and_the_remedy():
+  with (pytest.raises(SystemExit, match='(?s)in 7 bytes.*accum_steps'),
+        cli.plain_errors()):
+    raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: in 7 bytes.')
+  with (pytest.raises((SystemExit, RuntimeError), match='bad driver'),
+        cli.plain_errors()):
+    raise jax.errors.JaxRuntimeError('INTERNAL: Autotuning failed: bad driver')
   with pytest.raises(RuntimeError, match='a bug'), cli.plain_errors():
     raise RuntimeError('a bug')

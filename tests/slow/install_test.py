@@ -35,8 +35,6 @@ def test_wheel_and_git_installs(repository, tmp_path):
     assert tops == {'gradaccum', '..'}  # The latter is the command.
     assert 'Test accuracy' in shell(
         f'env/bin/gradaccum --workdir=run {SHORT}', tmp_path)
-    shell('env/bin/python -c "import gradaccum.workdir as w; '
-          'w.load_model(\'run\')"', tmp_path)
 
 
 def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):

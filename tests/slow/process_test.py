@@ -11,7 +11,6 @@ import time
 import pytest
 
 from gradaccum.run import checkpoints
-from gradaccum.run import workdir
 import helpers
 from helpers import gap
 from helpers import make_config
@@ -66,7 +65,7 @@ def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tiny, tmp_path):
   assert torn >= 2
 
   helpers.python('main.py', f'--workdir={path}', *helpers.flags(config))
-  assert gap(workdir.load_model(path), unbroken) == 0
+  assert gap(train.load_model(path), unbroken) == 0
   assert helpers.repeatable_logs(path) == helpers.repeatable_logs(
       tmp_path / 'unbroken')
   assert helpers.events(path)['trace/loss'] == helpers.events(
@@ -119,7 +118,7 @@ def test_one_device_then_four_then_two_hosts_equal_one(tiny, tmp_path):
   assert (code, other_code) == (0, 0), err
   assert 'on 2 x cpu' in out and 'Resuming after update 2' in out
   assert 'epoch' not in silent and not (tmp_path / 'host1').exists()
-  assert gap(workdir.load_model(path), one) < 1e-6
+  assert gap(train.load_model(path), one) < 1e-6
   for ours, theirs in zip(*(
       helpers.lines(p / 'metrics.jsonl') for p in (path, tmp_path / 'one')),
       strict=True):

@@ -14,7 +14,7 @@ import gradaccum
 from gradaccum.measure import sizing
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import budget
+from gradaccum.run import sizes
 import helpers
 import train
 
@@ -31,14 +31,14 @@ def measure(name):
   tx, batch = optax.adam(1e-3), data.blank_batch(128)
   model = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0), width=10_000))
   update, tx = train.strategies(tx, 4)[name]
-  size = budget.size(
+  size, _ = sizes.of_update(
       update, model, sizing.abstract_optimizer(model, tx), batch, 4)
   before = resident('VmRSS')
   # Constant weights: drawing random ones takes more memory than an update.
   model = jax.jit(lambda: optax.tree.full_like(model, 1e-4))()
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   for _ in range(3):
-    update(model, optimizer, batch, 4, budget.unobserved)
+    update(model, optimizer, batch, 4, sizes.unobserved)
   jax.block_until_ready(model)
   print(json.dumps([size.peak, resident('VmHWM') - before]))
 
@@ -74,7 +74,7 @@ def test_prediction_is_within_a_fifth_of_reality(name):
 
 
 @pytest.mark.parametrize('limit, outcome', [
-    (900, 'gradients match'), (600, 'Skipped the whole batch')])
+    (900, 'gradients match'), (600, 'Skipped the update')])
 def test_watch_stays_within_its_limit(limit, outcome):
   # By default glibc keeps freed arrays of this size: 170 to 330 MiB of them.
   text, growth = in_a_fresh_process(

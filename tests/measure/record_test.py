@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from gradaccum.measure import record as trace
+from gradaccum.measure import record
 
 
 def rows(rng, counts):
@@ -18,11 +18,11 @@ def rows(rng, counts):
 
 @pytest.mark.parametrize('counts', [[8, 8, 8, 8], [16, 3, 0]])
 def test_noise_scale(counts):
-  rng, scale = np.random.default_rng(0), trace.NoiseScale(decay=0.999)
+  rng, scale = np.random.default_rng(0), record.NoiseScale(decay=0.999)
   for _ in range(3000):
-    scale.add(rows(rng, counts))
-  assert scale.value == pytest.approx(25, rel=0.1)
+    value = scale.add(rows(rng, counts))
+  assert value == pytest.approx(25, rel=0.1)
 
 
 def test_noise_scale_is_unavailable_at_k_1():
-  assert trace.NoiseScale().add(rows(np.random.default_rng(0), [32])) is None
+  assert record.NoiseScale().add(rows(np.random.default_rng(0), [32])) is None
