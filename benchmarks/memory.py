@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+import gradaccum
 from gradaccum.measure import memory
 from gradaccum.measure import sizing
 from gradaccum.measure import tables
@@ -103,6 +104,8 @@ def main() -> None:
              for k in (1, 8)},
           **{f'MultiSteps, k = {k}': plain(MLP, optax.MultiSteps(tx, k), donate)
              for k in (1, 8)},
+          'gradaccum.MultiSteps, k = 8': plain(
+              MLP, gradaccum.MultiSteps(tx, 8), donate),
           'gradient outside the scan, k = 8': plain(MLP, tx, donate, 8),
           'our scan, k = 8': ours(MLP, tx, 8 * ROWS, 8, donate=donate)})
   print(tables.grid([

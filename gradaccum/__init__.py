@@ -10,6 +10,7 @@ if TYPE_CHECKING:
   from gradaccum.checks import check_training as check_training
   from gradaccum.conv import quick_conv as quick_conv
   from gradaccum.gradient import value_and_grad as value_and_grad
+  from gradaccum.measure.footprint import footprint as footprint
   from gradaccum.measure.plan import plan as plan
   from gradaccum.measure.watch import watch as watch
   from gradaccum.multisteps import MultiSteps as MultiSteps
@@ -18,6 +19,7 @@ _HOMES = {
     'MultiSteps': 'multisteps',
     'check': 'checks',
     'check_training': 'checks',
+    'footprint': 'measure.footprint',
     'plan': 'measure.plan',
     'quick_conv': 'conv',
     'value_and_grad': 'gradient',

@@ -49,14 +49,14 @@ def trained(model: Any, wrt: Any) -> Tree:
   return weights
 
 
-def sharded_like(tree: Tree, *sources: Tree) -> Tree:
-  """Returns shapes, each sharded like the source whose path ends its own.
+def sharded_like(tree: Tree, weights: Tree) -> Tree:
+  """Returns shapes, each sharded like the weight whose path ends its own.
 
   So `mu.dense.kernel` follows `dense.kernel`. The others are replicated.
   """
   known = {
-      jax.tree_util.keystr(path): x for source in sources
-      for path, x in jax.tree.leaves_with_path(source)
+      jax.tree_util.keystr(path): x
+      for path, x in jax.tree.leaves_with_path(weights)
       if isinstance(getattr(x, 'sharding', None), jax.NamedSharding)}
   mesh = next((x.sharding.mesh for x in known.values()), None)
 
@@ -64,9 +64,7 @@ def sharded_like(tree: Tree, *sources: Tree) -> Tree:
     layout = jax.NamedSharding(mesh, jax.P()) if mesh else None
     for start in range(len(path), -1, -1):
       source = known.get(jax.tree_util.keystr(path[start:]))
-      # Only the first axis may differ, as in a slice of the superbatch.
-      if source is not None and (source.ndim, source.shape[1:]) == (
-          x.ndim, x.shape[1:]):
+      if source is not None and source.shape == x.shape:
         layout = source.sharding
     return jax.ShapeDtypeStruct(
         x.shape, x.dtype, sharding=layout,

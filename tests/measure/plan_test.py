@@ -1,6 +1,9 @@
 """`plan`, against XLA's figures for the step that a reader writes."""
 
+import re
+
 from flax import nnx
+from flax.training import train_state
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,9 +13,12 @@ from pytest import approx
 
 import gradaccum
 from gradaccum.measure import memory
+from gradaccum.measure import tables
 
 ADAM = optax.adam(1e-3)
 TOKENS = jax.ShapeDtypeStruct((16, 64), 'int32')
+WRAPPERS = {'multisteps': optax.MultiSteps,
+            'gradaccum.MultiSteps': gradaccum.MultiSteps}
 
 
 def language_model():
@@ -28,30 +34,25 @@ def loss_fn(model, tokens, scale=1.0):
   return losses.sum(), losses.size, ()
 
 
-def plan(limit=0, **options):
-  return gradaccum.plan(
-      loss_fn, nnx.eval_shape(language_model), ADAM, TOKENS,
-      memory_limit_mb=limit, **options)
-
-
-def readers_peak(method, k, donate, wrt=nnx.Param):
+def readers_peak(method, k, donate):
   model, tokens = language_model(), np.zeros(TOKENS.shape, 'int32')
-  tx = optax.MultiSteps(ADAM, k) if method == 'multisteps' else ADAM
-  optimizer = nnx.Optimizer(model, tx, wrt=wrt)
+  tx = WRAPPERS[method](ADAM, k) if method in WRAPPERS else ADAM
+  optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
 
   def step(model, optimizer, tokens):
     if method == 'scan':
-      accumulate = gradaccum.value_and_grad(loss_fn, k, wrt=wrt)
+      accumulate = gradaccum.value_and_grad(loss_fn, k)
       (loss, _), grads = accumulate(model, tokens)
     else:
-      loss, grads = nnx.value_and_grad(
-          lambda model: loss_fn(model, tokens)[0] / tokens.size,
-          argnums=nnx.DiffState(0, wrt))(model)
+      graphdef, weights, rest = nnx.split(model, nnx.Param, ...)
+      loss, grads = jax.value_and_grad(lambda weights: loss_fn(
+          nnx.merge(graphdef, weights, rest, copy=True), tokens
+      )[0] / tokens.size)(weights)
     optimizer.update(model, grads)
     return loss
 
   program = nnx.jit(step, donate_argnums=(0, 1) if donate else ())
-  tokens = tokens[:len(tokens) // k] if method == 'multisteps' else tokens
+  tokens = tokens[:len(tokens) // k] if method in WRAPPERS else tokens
   sizes = program.lower(model, optimizer, tokens).compile().memory_analysis()
   return (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
           + sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
@@ -59,65 +60,134 @@ def readers_peak(method, k, donate, wrt=nnx.Param):
 
 @pytest.fixture(scope='module')
 def report():
-  return plan(7)
+  return gradaccum.plan(
+      loss_fn, nnx.eval_shape(language_model), ADAM, TOKENS, memory_limit_mb=7)
 
 
-def test_peaks_are_those_of_a_readers_step(report):
+def words(report):
+  return ' '.join(str(report).split())
+
+
+@pytest.mark.parametrize('key, donate', [
+    ('peak', True),
+    pytest.param('peak_not_donated', False, marks=pytest.mark.slow)])
+def test_peaks_are_those_of_a_readers_step(report, key, donate):
   assert [(x['method'], x['k'], x['examples']) for x in report.rows] == [
-      ('none', 1, 16), ('scan', 4, 4), ('multisteps', 4, 4)]
+      ('none', 1, 16), ('scan', 4, 4), ('gradaccum.MultiSteps', 4, 4),
+      ('multisteps', 4, 4)]
   for row in report.rows:
-    for key, donate in ('peak', True), ('peak_not_donated', False):
-      theirs = readers_peak(row['method'], row['k'], donate)
-      assert row[key] == approx(theirs, rel=0.05), (row['method'], key)
+    theirs = readers_peak(row['method'], row['k'], donate)
+    assert row[key] == approx(theirs, rel=0.05), row['method']
+    assert row['peak'] == sum(row[part] for part in tables.PARTS)
 
 
 def test_k_is_the_smallest_that_fits(report):
   assert report.k == 4 and 'k = 4 is the smallest' in str(report)
+  assert 'Leave room for the runtime' in words(report)
   assert report.rows[1]['peak'] <= 7 * 2**20 < readers_peak('scan', 2, True)
 
 
 def test_it_prints_narrow_and_draws(report):
   assert max(map(len, str(report).splitlines())) <= 100
-  assert len(report.plot().axes[0].get_yticklabels()) == 3
+  assert len(report.plot().axes[0].get_yticklabels()) == 4
 
 
-def test_without_a_limit_there_is_no_k_and_lora_keeps_little():
-  report = plan(wrt=nnx.LoRAParam)
-  *_, scan, _ = report.rows
-  assert report.k is None and scan['accumulator'] == 4 * 2 * (64 + 1000)
-  assert scan['peak'] == approx(
-      readers_peak('scan', scan['k'], True, nnx.LoRAParam), rel=0.05)
-
-
-def test_a_batch_that_fits_needs_no_accumulation():
-  report = gradaccum.plan(
-      loss_fn, language_model(), ADAM, TOKENS,
-      jax.ShapeDtypeStruct((), 'f'), memory_limit_mb=1000)
-  assert report.k == 1 and "don't accumulate" in str(report)
-  assert {row['method'] for row in report.rows if row['k'] == 1} == {
-      'none', 'scan', 'multisteps'}
+def test_an_nnx_optimizer_is_unwrapped_and_says_what_it_trains():
+  model = language_model()
+  optimizer = nnx.Optimizer(model, optax.MultiSteps(ADAM, 4), wrt=nnx.LoRAParam)
+  row, = gradaccum.plan(
+      loss_fn, model, optimizer, TOKENS, jax.ShapeDtypeStruct((), 'f'),
+      memory_limit_mb=1000).rows
+  assert row['params'] == 4 * 2 * (64 + 1000)
+  assert row['optimizer_state'] == approx(2 * row['params'], abs=16)
 
 
 def dense_loss(weights, x):
-  return jnp.tanh(x @ weights['w']).sum(), len(x), ()
+  return (x @ weights['w']).sum(), len(x), ()
 
 
-HUGE = {'w': jax.ShapeDtypeStruct((2**17, 2**17), 'f')}  # 64 GiB.
-ROWS = jax.ShapeDtypeStruct((8, 2**17), 'f')
+def dense(width, examples, tx=ADAM, limit=0, outputs=None):
+  weights = {'w': jax.ShapeDtypeStruct((width, outputs or width), 'f')}
+  return gradaccum.plan(
+      dense_loss, weights, tx, jax.ShapeDtypeStruct((examples, width), 'f'),
+      memory_limit_mb=limit)
 
 
-def test_where_weights_dominate_it_says_what_would_help():
-  text = ' '.join(str(gradaccum.plan(dense_loss, HUGE, ADAM, ROWS)).split())
-  assert "accumulation won't help" in text and 'Adafactor' in text
+def test_a_batch_that_fits_has_one_row_and_no_accumulator(capsys):
+  report = dense(8, 4, limit=1)
+  row, = report.rows
+  assert (report.k, row['method'], row['accumulator']) == (1, 'none', 0)
+  assert "don't accumulate" in str(report)
+  printed = capsys.readouterr()
+  assert 'Compiled' in printed.err and not printed.out
+
+
+def test_where_weights_dominate_each_remedy_has_its_figure():
+  report = dense(2**17, 3)  # The weights take 65,536 MiB.
+  assert report.k is None and 'saves less than 10%' in words(report)
+  assert "131,072.00 MiB. Adafactor's would take 1.00 MiB" in words(report)
+  assert 'twice as many devices, they would take 98,304.00' in words(report)
+  assert 'Pad the superbatch' in words(report)
 
 
 def test_a_hopeless_limit_is_answered_without_compiling(monkeypatch):
   monkeypatch.setattr(memory, 'peak_of', None)
-  report = gradaccum.plan(dense_loss, HUGE, ADAM, ROWS, memory_limit_mb=1000)
-  assert report.k is None and 'No k fits 1000 MiB' in str(report)
+  report = dense(2**17, 8, limit=1000)
+  assert (report.k, report.rows) == (None, [])
+  assert 'No k fits 1000 MiB' in str(report)
+  assert 'float32[131072, 131072] 3 196,608.00 MiB' in words(report)
+  assert 'Adafactor' not in str(dense(2**17, 8, optax.sgd(0.1), limit=1000))
 
 
-@pytest.mark.parametrize('limit', [-1, np.nan])
-def test_a_senseless_limit_is_refused(limit):
-  with pytest.raises(ValueError, match='memory_limit_mb'):
-    plan(limit)
+@pytest.mark.parametrize('wrap', [
+    lambda tx: optax.MultiSteps(tx, 4), lambda tx: gradaccum.MultiSteps(tx, 4),
+    lambda tx: train_state.TrainState.create(apply_fn=None, params={}, tx=tx)])
+def test_a_wrapped_optimizer_is_sized_as_the_bare_one(wrap):
+  assert 'alone take 12.00 MiB' in words(dense(1024, 8, wrap(ADAM), limit=1))
+
+
+def test_an_optimizer_that_wants_the_loss_gets_it():
+  tx = optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau())
+  assert all(row['peak'] for row in dense(2, 2, tx).rows)
+
+
+def test_where_logits_fill_the_memory_it_shows_them():
+  def loss_fn(weights, tokens):
+    losses = optax.softmax_cross_entropy_with_integer_labels(
+        weights[tokens] @ weights.T, tokens)
+    return losses.sum(), losses.size, ()
+
+  report = gradaccum.plan(
+      loss_fn, jax.ShapeDtypeStruct((32768, 64), 'f'), ADAM,
+      jax.ShapeDtypeStruct((1, 4096), 'i'), memory_limit_mb=400)
+  assert report.k is None and len(report.rows) == 1
+  assert 'together float32[4096, 32768]' in words(report)
+  assert not re.search('remat|Adafactor|Sharded|accumulator', str(report))
+
+
+def test_a_superbatch_too_large_for_the_scan_fits_a_micro_batch_at_a_time():
+  report = dense(2**20, 2, optax.sgd(0.1), limit=19, outputs=1)
+  assert report.k is None and 'fits at k = 2' in words(report)
+
+
+def test_for_a_prime_number_of_examples_it_finds_the_k_that_padding_allows():
+  def loss_fn(w, x):
+    return jnp.sort(jnp.outer(x, w)).sum(), len(x), ()
+
+  report = gradaccum.plan(
+      loss_fn, jax.ShapeDtypeStruct((2**16,), 'f'), optax.sgd(0.1),
+      jax.ShapeDtypeStruct((11,), 'f'), memory_limit_mb=7)
+  assert report.k == 11
+  assert 'With 12 examples and a mask, k = 4 takes' in words(report)
+
+
+@pytest.mark.parametrize('changes, message', [
+    ({'limit': -1}, 'memory_limit_mb=-1'),
+    ({'limit': np.nan}, 'memory_limit_mb=nan'),
+    ({'examples': 0}, r'shapes \[\(0, 2\)\]'),
+    ({'tx': optax.adam}, 'not a function'),
+    ({'tx': optax.lbfgs()}, 'size your own step'),
+    ({'tx': optax.chain(gradaccum.MultiSteps(ADAM, 2))}, 'MultiSteps inside')])
+def test_bad_input_is_told_what_to_pass(changes, message):
+  with pytest.raises((TypeError, ValueError), match=message):
+    dense(**{'width': 2, 'examples': 2} | changes)
