@@ -99,14 +99,10 @@ def main() -> None:
     for donate in True, False:
       columns.append({
           'no accumulation': plain(MLP, tx, donate),
-          **{f'apply_every, k = {k}': plain(
-              MLP, optax.chain(tx, optax.apply_every(k)), donate)
-             for k in (1, 8)},
-          **{f'MultiSteps, k = {k}': plain(MLP, optax.MultiSteps(tx, k), donate)
-             for k in (1, 8)},
+          **{f'optax.MultiSteps, k = {k}': plain(
+              MLP, optax.MultiSteps(tx, k), donate) for k in (1, 8)},
           'gradaccum.MultiSteps, k = 8': plain(
               MLP, gradaccum.MultiSteps(tx, 8), donate),
-          'gradient outside the scan, k = 8': plain(MLP, tx, donate, 8),
           'our scan, k = 8': ours(MLP, tx, 8 * ROWS, 8, donate=donate)})
   print(tables.grid([
       ['', 'clip + Adam', 'not donated', 'Adam alone', 'not donated'],
@@ -116,10 +112,8 @@ def main() -> None:
   remat = nnx.eval_shape(lambda: Rematerialised(nnx.Rngs(0)))
   scan, cnn = ours(MLP, ADAM, 256, 8), ours(CNN, SGD, 1024, 8)
   remedies = {
-      'donate (MLP)': (ours(MLP, ADAM, 256, 8, donate=False), scan),
       'k = 8 to 16 (CNN)': (cnn, ours(CNN, SGD, 1024, 16)),
       'k = 8 to 16 (MLP)': (scan, ours(MLP, ADAM, 256, 16)),
-      'multisteps to scan (MLP)': (ours(MLP, ADAM, 256, 8, 'multisteps'), scan),
       'rematerialise (CNN)': (cnn, ours(remat, SGD, 1024, 8)),
       'rematerialise (16 scanned blocks)': (
           ours(Deep(False), SGD, 1024, 8), ours(Deep(True), SGD, 1024, 8)),

@@ -26,7 +26,8 @@ def parts(size: memory.Parts) -> str:
 
 
 def prose(text: str) -> str:
-  return textwrap.fill(text, 100)
+  """Wraps text, but never between a figure and its unit."""
+  return textwrap.fill(text.replace(' MiB', '\0MiB'), 100).replace('\0', ' ')
 
 
 def grid(rows: Sequence[Sequence[object]]) -> str:

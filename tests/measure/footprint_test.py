@@ -193,3 +193,23 @@ assert gradaccum.footprint(step, whole).arguments == 2**18
 @pytest.mark.slow
 def test_sharded_arrays_count_by_their_share_on_one_device():
   helpers.python('-c', SHARDED, JAX_NUM_CPU_DEVICES='4')
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version__ != '0.10.2', reason="the manual's version")
+def test_the_manuals_language_model_has_the_figures_that_it_shows(capsys):
+  start, chunked = helpers.code_blocks('docs/memory.md', 'python')
+  shown, = helpers.code_blocks('docs/memory.md', 'text')
+  scope, peaks = {}, []
+  with jax.default_matmul_precision(None):
+    exec(start, scope)
+    assert capsys.readouterr().out.startswith(shown.removesuffix('...\n'))
+    for code, wrapper in (('', optax.MultiSteps), ('', gradaccum.MultiSteps),
+                          (chunked, gradaccum.MultiSteps)):
+      exec(code, scope)
+      state = nnx.eval_shape(functools.partial(scope['create'], wrapper))
+      step = nnx.jit(scope['step'], donate_argnums=(0, 1))
+      peaks.append(gradaccum.footprint(step, *state, scope['tokens']).peak)
+
+  table = re.findall(r'\| (\d,\d+) \|\n', helpers.page('docs/memory.md'))
+  assert table[1:] == [f'{peak / MIB:,.0f}' for peak in peaks]
