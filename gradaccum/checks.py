@@ -1,13 +1,15 @@
 """Tests someone's accumulation loop. This file can be copied out alone.
 
 `check` tests one gradient, and `check_training` a whole loop. Both compare the
-loop with the large batch, array by array, and allow for the rounding that they
-measure in it. They need only NumPy.
+loop with the large batch, array by array, and measure its rounding error. They
+pass a difference near that error, fail one far above it, and otherwise say that
+they can't tell. They need only NumPy.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
 import dataclasses
 import functools
+import itertools
 import math
 import sys
 import textwrap
@@ -15,12 +17,11 @@ from typing import Any
 
 import numpy as np
 
-# As fractions of a result: float32's rounding stays below the first, and
-# nothing above the second passes as rounding, whatever the precision.
-FLOAT32, _COARSEST = 1e-4, 5e-2
-_MARGIN = 4  # One sample of the rounding may be this many times another.
-_FADING = 8e-3  # Less than momentum of 0.99 forgets in an update.
-_MOST_NUMBERS = 2**23  # In the fit. Of a larger model it takes a sample.
+# As fractions of a result: float32's rounding stays below the first, nothing
+# above the second passes, and the third is gross at any precision.
+FLOAT32, _MOST_PASSED, _GROSS = 1e-4, 0.05, 0.15
+_COARSE = 1e-5
+_PASS, _FAIL = 4, 16  # The limits, as multiples of the measured rounding error.
 
 # Gives the gradient for micro-batches, each named by its examples' positions.
 Run = Callable[[Sequence[np.ndarray]], Any]
@@ -28,7 +29,7 @@ Run = Callable[[Sequence[np.ndarray]], Any]
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Verdict:
-  """True if k makes no difference. It prints as its explanation."""
+  """True if the loop passes. It prints as its explanation."""
 
   cause: str | None
   text: str
@@ -52,21 +53,22 @@ def check(
     gradient: `gradient(superbatch, k)` runs the loop from the same weights each
       time, on any number of examples. It returns, in any pytree, the gradient
       that it would apply, or what plain SGD did to the weights.
-    superbatch: a pytree of arrays, with a row per example.
+    superbatch: a list of examples, or a pytree of arrays that has the examples
+      on the first axis.
     k: how many micro-batches to try; 2 or more.
     reference: the true result. A loop that differs from it fails, even if k
       changes nothing.
   """
-  rows = _count_rows(superbatch)
-  if k < 2 or not rows or rows % k:
-    raise ValueError(f'Cannot split {rows} examples into k = {k}. Check with '
+  count, select = _examples(superbatch)
+  if k < 2 or not count or count % k:
+    raise ValueError(f'Cannot split {count} examples into k = {k}. Check with '
                      'k = 2 or more, and pad the examples to a multiple of k.')
 
   def run(groups: Sequence[np.ndarray]) -> Any:
-    return gradient(take(superbatch, np.concatenate(groups)), len(groups))
+    return gradient(select(np.concatenate(groups)), len(groups))
 
-  alike = all((x == x[:1]).all() for x in _leaves(superbatch).values())
-  return diagnose(run, np.split(np.arange(rows), k), reference, alike)
+  alike = _equal(superbatch, select(np.zeros(count, int)))
+  return diagnose(run, np.split(np.arange(count), k), reference, alike)
 
 
 def check_training(
@@ -78,39 +80,28 @@ def check_training(
     train: `train(data, micro_batch_size, k)` trains for one epoch, from the
       same first weights and seeds each time, and returns the last weights in
       any pytree. It is compared with `train(data, micro_batch_size * k, 1)`.
-    data: a pytree of arrays with a row per example, or a list of examples. Up
-      to three superbatches of it are used, and two are needed.
+    data: two superbatches or more, in either form that `check` takes.
     micro_batch_size: examples per forward pass.
     k: micro-batches per update; 2 or more.
   """
   size = micro_batch_size * k
-  # A short list of arrays, such as [images, labels], is a pytree.
-  is_list = isinstance(data, list) and (
-      len(data) >= 2 * size or not all(hasattr(x, 'shape') for x in data))
-  rows = len(data) if is_list else _count_rows(data)
-  if k < 2 or not 0 < 2 * size <= rows:
+  count, select = _examples(data)
+  if k < 2 or not 0 < 2 * size <= count:
     raise ValueError(
-        f'Cannot check {rows} examples in updates of {micro_batch_size} x {k}. '
-        'It takes k = 2 or more, and two superbatches or more.')
+        f'Cannot check {count} examples in updates of {micro_batch_size} x {k}.'
+        ' It takes k = 2 or more, and two superbatches or more.')
 
-  def run(positions: np.ndarray, batch_size: int, k: int = 1) -> Any:
-    chosen = [data[i] for i in positions] if is_list else take(data, positions)
-    return train(chosen, batch_size, k)
+  def run(positions: np.ndarray, batch_size: int = size, k: int = 1) -> Any:
+    return train(select(positions), batch_size, k)
 
-  # The data's own remainder, if it has one, is what the loop will meet.
-  part = rows % size or micro_batch_size * (k // 2)
-  lengths = {
-      'first_update': size,
-      'later_updates': size * min(rows // size, 3),
-      'remainder': size * min((rows - part) // size, 2) + part}
   try:
-    return _follow(run, lengths, micro_batch_size, k)
+    return _judge_training(run, count, micro_batch_size, k)
   except _NoComparison as error:
     return Verdict('unknown', str(error))
 
 
 def take(batch: Any, positions: np.ndarray) -> Any:
-  """Returns those rows of each array."""
+  """Returns those examples from each array."""
   return _map(lambda _, x: x[positions], batch)
 
 
@@ -126,11 +117,6 @@ def diagnose(
     return _Update(run, groups, alike).judge(reference)
   except _NoComparison as error:
     return Verdict('unknown', str(error))
-
-
-def bytes_to_diagnose(numbers: int, k: int) -> int:
-  """About 13 results in float64, and 5 of the fit's sample, with LAPACK's."""
-  return 8 * (13 * numbers + 5 * min(k * numbers, _MOST_NUMBERS))
 
 
 class _NoComparison(Exception):
@@ -170,26 +156,98 @@ def _leaves(tree: Any) -> dict[str, Any]:
   return found
 
 
-def _count_rows(batch: Any) -> int:
+def _examples(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
+  """Returns the number of examples, and a function that selects by position."""
+  is_list = isinstance(data, list)
   shapes = {name: tuple(getattr(x, 'shape', ()))
-            for name, x in _leaves(batch).items()}
+            for name, x in _leaves(data[:8] if is_list else data).items()}
   lengths = {shape[:1] for shape in shapes.values()}
-  if len(lengths) != 1 or lengths == {()}:
+  aligned = len(lengths) == 1 and lengths != {()}
+
+  # A list holds examples, unless it looks like [images, labels]: arrays of one
+  # length, which are fewer than four or differ in shape.
+  if is_list:
+    kinds = {str([getattr(x, 'shape', ()) for x in _leaves(item).values()])
+             for item in data[:8]}
+    if not aligned or (len(data) >= 4 and len(kinds) == 1):
+      return len(data), lambda positions: [data[i] for i in positions]
+  if not aligned:
     raise ValueError(
         f'Cannot split {textwrap.shorten(str(shapes), 400)}. Each must be an '
-        'array with a row per example. Keep anything else out of the batch.')
-  return lengths.pop()[0]
+        'array with the examples on its first axis. Keep anything else out.')
+  return lengths.pop()[0], functools.partial(take, data)
 
 
-def _arrays(tree: Any) -> dict[str, np.ndarray]:
-  """Copies a result, which the loop's next call may overwrite."""
-  arrays = {}
+def _arrays(tree: Any) -> Iterator[tuple[str, np.ndarray]]:
+  """Yields each array, flat and by name. It avoids copies where it can."""
   for name, x in _leaves(tree).items():
     if hasattr(x, 'detach'):  # PyTorch's, which may be sparse or on a GPU.
-      x = x.detach().cpu().to_dense().double().numpy()
+      x = x.detach().cpu().to_dense()
+      x = x.float() if x.element_size() < 4 else x  # NumPy has no bfloat16.
     if not str(getattr(x, 'dtype', '')).startswith('key'):  # JAX's random keys.
-      arrays[name] = np.array(x, float).ravel()
-  return {name: x for name, x in arrays.items() if x.size}
+      yield name, np.asarray(x).ravel()
+
+
+def _equal(a: Any, b: Any) -> bool:
+  pairs = itertools.zip_longest(_arrays(a), _arrays(b), fillvalue=('', np.nan))
+  return all(np.array_equal(x, y) for (_, x), (_, y) in pairs)
+
+
+class _Sampler:
+  """Reads results into vectors. Of a large array it keeps one number in 16.
+
+  Attributes:
+    first: the vector for the result that set the layout, the large batch's.
+    norms: the norm of each result read so far, over all its numbers.
+  """
+
+  def __init__(self, result: Any) -> None:
+    result = list(result) if isinstance(result, Iterator) else result
+    self.sizes = {name: x.size for name, x in _arrays(result) if x.size}
+    if not self.sizes:
+      raise _NoComparison("Can't tell: the result has no arrays. " + _RETURN)
+
+    sizes, rng = np.array(list(self.sizes.values())), np.random.default_rng(0)
+    self.strides = np.clip(sizes // 4096, 1, 16)
+    self.counts = sizes // self.strides
+    self.picks = [stride * np.arange(n) + rng.integers(stride, size=n)
+                  for stride, n in zip(self.strides, self.counts, strict=True)]
+    self.norms: list[float] = []
+    self.first = self.read(result, "Can't tell: at k = 1 the result")
+
+  def read(self, result: Any, subject: str = '', fill: Any = 0) -> np.ndarray:
+    """NaNs end the check with a report on `subject`, or else become `fill`."""
+    arrays = {name: x for name, x in _arrays(result) if x.size}
+    if arrays.keys() <= self.sizes.keys():  # PyTorch leaves out unused arrays.
+      arrays = {name: arrays.get(name, np.broadcast_to(0.0, size))
+                for name, size in self.sizes.items()}
+    sizes, due = [x.size for x in arrays.values()], list(self.sizes.values())
+    if sizes != due:
+      raise _NoComparison(
+          f"Can't tell: arrays of sizes {_listed(sizes)} can't be compared "
+          f"with the large batch's, of {_listed(due)}. Return the same arrays.")
+
+    chunks = (x[i:i + 2**16].astype(float) for x in arrays.values()
+              for i in range(0, x.size, 2**16))
+    self.norms.append(math.sqrt(sum(np.square(x).sum() for x in chunks)))
+    if subject and not math.isfinite(self.norms[-1]):
+      raise _NoComparison(
+          f'{subject} has NaNs or infinities. Look for a micro-batch of '
+          'padding alone, whose mean is 0 / 0.')
+    x = np.concatenate([
+        x[picks].astype(float)
+        for x, picks in zip(arrays.values(), self.picks, strict=True)])
+    return np.where(np.isfinite(x), x, fill)
+
+  def per_array(self, x: np.ndarray) -> np.ndarray:
+    """Estimates each whole array's sum of absolute values."""
+    starts = np.cumsum(self.counts) - self.counts
+    return np.add.reduceat(np.abs(x), starts) * self.strides
+
+  def distance(self, x: np.ndarray, reference: np.ndarray) -> float:
+    """Returns the norm of the difference, over the reference's norm."""
+    gap, size = (self.per_array(y**2).sum() for y in (x - reference, reference))
+    return math.sqrt(gap / size) if size else math.inf if gap else 0.0
 
 
 class _Baseline:
@@ -199,105 +257,96 @@ class _Baseline:
   swayed by the rare number that rounds the other way, or whose sign Adam flips.
 
   Attributes:
-    whole: all the numbers, in one vector.
-    reach: how far other examples move each array. It is the scale for
-      differences, and for weights it is far below their size.
-    grid: for each array, the steps between the values it can take, added up.
-    rounding: for each array, the difference that rounding explains.
-    jump: the most that rounding was seen to move any one number.
+    scale: how far the results for other examples are from each array. Unlike
+      the array's size, that is the same for new weights as for their change.
+    grid: for each array, the spacing of its numbers' possible values, summed.
+    noise: for each array, the measured rounding error.
+    jump: the largest measured rounding error of any one number.
   """
 
-  def __init__(self, result: Any) -> None:
-    arrays = _arrays(result)
-    if not arrays:
-      raise _NoComparison('Nothing to compare: the result has no arrays.')
-    self.sizes = {name: x.size for name, x in arrays.items()}
-    self.counts = np.array(list(self.sizes.values()))
-    self.whole = self.read(arrays, 'At k = 1 the result')
-
-  def read(self, result: Any, subject: str = '', fill: Any = 0) -> np.ndarray:
-    """Lines a result up with `whole`. It fills NaNs, or blames `subject`."""
-    arrays = _arrays(result)
-    if arrays.keys() <= self.sizes.keys():  # PyTorch leaves out unused arrays.
-      arrays = {name: arrays.get(name, np.zeros(size))
-                for name, size in self.sizes.items()}
-
-    x = np.concatenate(list(arrays.values()))
-    if len(x) != self.counts.sum():
-      raise _NoComparison(f'{subject or "One result"} has {len(x)} numbers, '
-                          f"and the large batch's has {self.counts.sum()}.")
-    if subject and not np.isfinite(x).all():
-      raise _NoComparison(
-          f'{subject} has NaNs or infinities. One possible cause is a '
-          'micro-batch of padding alone, whose mean is 0 / 0.')
-    return np.where(np.isfinite(x), x, fill)
-
-  def per_array(self, x: np.ndarray) -> np.ndarray:
-    return np.add.reduceat(np.abs(x), np.cumsum(self.counts) - self.counts)
-
-  def set_scale(self, others: list[np.ndarray], most: Any = math.inf) -> None:
-    """Takes the reach and the grid from results for other examples."""
-    spread = np.max([self.per_array(x - self.whole) for x in others], axis=0)
-    self.reach = np.minimum(spread, most)
-    grid = functools.reduce(np.fmin, map(_last_bit, [self.whole, *others]))
-    self.grid, self.jump = self.per_array(np.nan_to_num(grid)), 0.0
+  def __init__(self, sampler: _Sampler, whole: np.ndarray,
+               others: list[np.ndarray], most: Any = math.inf) -> None:
+    self.sampler, self.whole = sampler, whole
+    self.scale = np.minimum(most, np.max([self.gap(x) for x in others], axis=0))
+    grid = functools.reduce(np.fmin, map(_last_bit, [whole, *others]))
+    self.grid = sampler.per_array(np.nan_to_num(grid))
+    self.noise, self.jump, self.coarse = 0 * self.scale, 0.0, False
 
     # An array whose true gradient is zero holds only the others' rounding.
-    share = self.reach.sum() * self.counts / len(self.whole)
-    self.rounding = FLOAT32 * self.reach + 1e-6 * share
+    share = self.scale.sum() * sampler.counts / len(whole)
+    self.floor = FLOAT32 * self.scale + 1e-6 * share
+
+  def gap(self, x: np.ndarray) -> np.ndarray:
+    return self.sampler.per_array(x - self.whole)
 
   def measure(self, *probes: Callable[[int], np.ndarray]) -> None:
-    """Allows for the loop's rounding. `probe(n)` repeats each example n times.
+    """Measures the rounding error. `probe(n)` repeats each example n times.
 
     That leaves a mean as it was, except that thirds round differently.
     """
-    noise = np.zeros(len(self.counts))
+    scale, per_array = self.scale, self.sampler.per_array
     for probe in probes:
-      # A sum does change, as n, and a penalty's share as 1 / n. Take that out.
       once = probe(1)
       twice, thrice = probe(2) - once, probe(3) - once
-      seen = np.maximum(np.abs(twice), np.abs(thrice))
+      size = max(self.gap(once).sum(), scale.sum())
+
+      # A sum grows as n, and a penalty's share falls as 1 / n. Take that out.
+      error = np.maximum(np.abs(twice), np.abs(thrice))
       left = min(thrice - 2 * twice, thrice - 4 / 3 * twice, key=_total)
-      seen = np.abs(left) if _total(left) < _total(seen) / 30 else seen
-
-      # What is left is no rounding if it is large, as with dropout.
-      scale = max(_total(once - self.whole), self.reach.sum())
-      if seen.sum() >= _COARSEST * scale:
+      error = np.abs(left) if _total(left) < _total(error) / 30 else error
+      # Doubling is nearly exact. A large change from it, as dropout makes, is
+      # not rounding.
+      if min(per_array(error).sum(), per_array(twice).sum()) >= _MOST_PASSED * size:
         continue
-      own = self.per_array(seen) * self.reach.sum() / scale
-      typical = self.reach * seen.sum() / scale
 
-      # Where the true gradient is zero, Adam makes a whole move of rounding.
-      only_rounding = own > np.maximum(30 * typical, self.reach / 30)
-      noise = np.max([noise, own, typical, self.reach * only_rounding], axis=0)
-      self.jump = max(self.jump, seen.max())
+      # Where the true gradient is zero, Adam makes a full step of rounding.
+      own = per_array(error) * scale.sum() / size
+      only_rounding = own > scale * max(30 * own.sum() / scale.sum(), 1 / 30)
+      typical = own[~only_rounding].sum() / scale.sum()
+      self.noise = np.max(
+          [self.noise, own, scale * typical, scale * only_rounding], axis=0)
+      self.jump = max(self.jump, error.max())
+      self.coarse |= typical > _COARSE
 
     # A grid that is coarser than bfloat16's excuses no more than bfloat16's.
-    steps = np.minimum(2 * self.grid, self.reach / 2**7)
-    self.rounding += _MARGIN * noise + steps
+    self.floor += np.minimum(2 * self.grid, scale / 2**7)
 
-  def differing(self, x: np.ndarray, slack: float = 1) -> np.ndarray:
-    """Tells, for each array, whether it is off by more than rounding."""
+  def limit(self, margin: float) -> np.ndarray:
     # A small array may have a number or two that round the other way by chance.
-    gap = self.per_array(x - self.whole)
-    return gap > slack * self.rounding + 2 * self.jump
+    return self.floor + margin * (self.noise + self.jump / 2)
 
-  def is_far(self, x: np.ndarray) -> bool:
-    return _total(x - self.whole) > _COARSEST * self.reach.sum()
+  def passes(self, x: np.ndarray, slack: float = 1) -> bool:
+    gap = self.gap(x)
+    return bool((gap <= slack * self.limit(_PASS)).all() and
+                gap.sum() <= _MOST_PASSED * self.scale.sum())
+
+  def fails(self, x: np.ndarray) -> bool:
+    """Whether the difference is far more than rounding.
+
+    Coarse arithmetic has errors that `measure` misses: in the forward pass, and
+    where micro-batches cancel. So there the difference must be gross.
+    """
+    gap, limit = self.gap(x), self.limit(_FAIL)
+    if not self.coarse:
+      return bool((gap > limit).any())
+    gross = self.scale * (_GROSS + 8 / self.sampler.counts)
+    return bool((gap > np.maximum(limit, gross)).any() or
+                gap.sum() > max(_GROSS * self.scale.sum(), 3 * self.noise.sum()))
 
   def is_random(self, x: np.ndarray, again: np.ndarray) -> bool:
     # A GPU may add in another order on each call, which is only rounding.
-    harmless = 1e-2 * self.reach + 1e-3 * self.reach.sum()
-    return bool((self.per_array(x - again) > harmless).any())
+    harmless = 1e-2 * self.scale + 1e-3 * self.scale.sum()
+    return bool((self.sampler.per_array(x - again) > harmless).any())
 
-  def name(self, differing: np.ndarray) -> str:
+  def names(self, x: np.ndarray) -> str:
     """Names the arrays that differ, if others that could differ do not."""
-    sensitive = self.rounding < self.reach / 10
-    if not (differing.any() and (sensitive & ~differing).any()):
+    limit = self.limit(_PASS)
+    differing = self.gap(x) > limit
+    if not (differing.any() and (limit < self.scale / 10)[~differing].any()):
       return ''
-    names = [x for x, bad in zip(self.sizes, differing, strict=True) if bad]
+    names = list(itertools.compress(self.sampler.sizes, differing))
     return (f'The difference shows in {len(names)} of the {len(differing)} '
-            f'arrays: {_shortened(names, 16)}. ')
+            f'arrays: {_listed(names, 16)}. ')
 
 
 def _last_bit(x: np.ndarray) -> np.ndarray:
@@ -311,80 +360,118 @@ def _total(x: np.ndarray) -> float:
   return float(np.abs(x).sum())
 
 
-def _distance(x: np.ndarray, reference: np.ndarray) -> float:
-  """Returns the norm of the difference, over the reference's norm."""
-  gap = float(np.linalg.norm(x - reference))
-  size = float(np.linalg.norm(reference))
-  return gap / size if size else math.inf if gap else 0.0
-
-
-def _shortened(texts: list[str], most: int) -> str:
+def _listed(items: Any, most: int = 8) -> str:
+  texts = [f'{round(x, 5) + 0:.3g}' if isinstance(x, float) else str(x)
+           for x in items]
   if len(texts) > most:
     texts = [*texts[:most - 2], '...', texts[-1]]
   return ', '.join(texts)
 
 
-def _follow(
-    run: Callable, lengths: dict[str, int], micro_batch_size: int, k: int
-) -> Verdict:
-  """Compares a whole loop with the large batch on each prefix of the data."""
+def _stages(count: int, micro_batch_size: int, k: int) -> list[tuple]:
+  """Lists each comparison's cause, its examples' positions, and their name."""
   size = micro_batch_size * k
-  bases = {cause: _Baseline(run(np.arange(length), size))
-           for cause, length in lengths.items()}
-  read = bases['first_update'].read
+  updates = min(count // size, 3)
+  first = np.arange(updates * size)
+  # In sorted data, neighbours have equal counts, which hide a mean of means.
+  spread = np.linspace(0, count - 1, len(first)).round().astype(int)
+  spread = spread.reshape(size, updates).T.ravel()
+  # The data's own remainder, if it has one, is what the loop will meet.
+  part = count % size or micro_batch_size * (k // 2)
+  short = np.arange(size * min((count - part) // size, 2) + part)
+  return [('first_update', first[:size], 'the start of'),
+          ('first_update', spread[:size], 'all over'),
+          ('later_updates', first, 'the start of'),
+          ('later_updates', spread, 'all over'),
+          ('remainder', short, 'the start of')]
+
+
+def _judge_training(
+    run: Callable, count: int, micro_batch_size: int, k: int
+) -> Verdict:
+  """Compares a whole loop with the large batch, on ever more of the data."""
+  size, stages = micro_batch_size * k, _stages(count, micro_batch_size, k)
   a, b = np.split(np.arange(2 * size), 2)
-  after_a = bases['first_update'].whole
-  after_b = read(run(b, size), "The second superbatch's result")
-  others = [after_b, *(base.whole for base in bases.values())]
-  if all(np.array_equal(x, after_a) for x in others):
-    return Verdict('unknown', _MOTIONLESS)
+  sampler = _Sampler(run(a))
+
+  def large(*parts: np.ndarray) -> np.ndarray:
+    result = run(np.concatenate(parts))
+    return sampler.read(result, "Can't tell: at k = 1 the result")
 
   def repeated(examples: np.ndarray, updates: int, n: int) -> np.ndarray:
-    rows = n * micro_batch_size
-    return read(run(np.resize(examples, updates * rows), rows))
+    batch_size = n * micro_batch_size
+    positions = np.resize(examples, updates * batch_size)
+    return sampler.read(run(positions, batch_size))
 
-  worst = 0.0
-  for cause, base in bases.items():
-    prefix = np.arange(lengths[cause])
-    split = read(run(prefix, micro_batch_size, k), f'At k = {k} the result')
-    base.set_scale(others)
-    difference = _total(split - base.whole) / base.reach.sum()
+  wholes = [sampler.first, *(large(x) for _, x, _ in stages[1:]), large(b)]
+  if all(np.array_equal(x, sampler.first) for x in wholes):
+    return Verdict('unknown', _MOTIONLESS)
+
+  worst, doubt = 0.0, None
+  for (cause, positions, where), whole in zip(stages, wholes, strict=False):
+    base = _Baseline(sampler, whole, wholes)
+    accumulated = functools.partial(run, positions, micro_batch_size, k)
+    split = sampler.read(accumulated(), f'Fail: at k = {k} the result')
+    difference = float(base.gap(split).sum() / base.scale.sum())
     worst = max(worst, difference)
+    if base.passes(split):
+      continue
 
-    if base.differing(split).any():
-      if (base.is_random(base.whole, read(run(prefix, size))) or
-          base.is_random(split, read(run(prefix, micro_batch_size, k)))):
-        return Verdict('random', _RANDOM, difference)
-      # Over several updates, only copies of one example survive a shuffle.
-      updates = math.ceil(len(prefix) / size)
-      base.measure(
-          functools.partial(repeated, a[:micro_batch_size], 1),
-          functools.partial(repeated, b[:micro_batch_size], 1),
-          functools.partial(repeated, a[:1], updates))
+    if (base.is_random(whole, large(positions)) or
+        base.is_random(split, sampler.read(accumulated()))):
+      return Verdict('random', _RANDOM, difference)
+    # Over several updates, only copies of one example survive a shuffle.
+    base.measure(functools.partial(repeated, a[:micro_batch_size], 1),
+                 functools.partial(repeated, b[:micro_batch_size], 1),
+                 functools.partial(repeated, a[:1], 3))
 
-    differing = base.differing(split)
-    observed = (
-        f'After {len(prefix)} examples, in updates of {size}, the weights at '
-        f"k = {k} differ from the large batch's by {difference:.2g} of what "
-        f'other data moves them. {base.name(differing)}')
-    if differing.any():
-      return Verdict(cause, observed + _STAGES[cause], difference)
-    if base.is_far(split):
-      return Verdict('unknown', observed + _TOO_COARSE, difference)
+    seen = (f'after {len(positions)} examples from {where} the data, in '
+            f'updates of {size}, the weights at k = {k} differ from the large '
+            f"batch's by {difference:.2g} of what other data moves them. ")
+    if base.fails(split):
+      text = f'Fail: {seen}{base.names(split)}{_STAGES[cause]}'
+      return Verdict(cause, text, difference)
+    if doubt is None and not base.passes(split):
+      doubt = Verdict('rounding', f"Can't tell: {seen}{_ROUNDING}", difference)
 
-    # An accumulator that is never cleared does the same at k = 1. But then A, B
-    # moves by 2A + B, so swapping them changes as much as B in place of A does.
-    if cause == 'later_updates':
-      ab, ba = (read(run(x, size)) for x in (np.r_[a, b], np.r_[b, a]))
-      moved_again = _total(ab - after_a) > _total(after_a - after_b) / 2 > 0
-      if moved_again and _distance(ab - ba, after_a - after_b) < _FADING:
-        return Verdict(cause, _NEVER_CLEARED, difference)
+  if (uncleared := _never_cleared(large, a, b, wholes[0], wholes[-1])):
+    return Verdict(*uncleared, worst)
+  return doubt if doubt is not None else Verdict(None, (
+      f'Pass: k = {k} makes no difference to the first update, to later ones '
+      f'or to a last, short one ({worst:.0e} of what other data moves the '
+      f'weights). {_TRAINING_CAVEAT}'), worst)
 
-  return Verdict(None, (
-      f'k = {k} makes no difference to the first update, to later ones or to a '
-      f'last, short one ({worst:.0e} of what other data moves the weights). '
-      f'{_CAVEAT} An error that is the same at k = 1, as a missing zero_grad() '
-      'is, can go unseen too.'), worst)
+
+def _never_cleared(
+    train: Callable, a: np.ndarray, b: np.ndarray, after_a: np.ndarray,
+    after_b: np.ndarray,
+) -> tuple[str, str] | None:
+  """Looks for an update that repeats the one before, as happens at k = 1 too.
+
+  Such a loop moves by 2A + B on the superbatches A, B. So swapping them changes
+  as much as B in place of A does. Momentum gives a little less.
+  """
+  effect, ab, ba = after_a - after_b, train(a, b), train(b, a)
+  if not _total(ab - after_a) > _total(effect) / 2 > 0:
+    return None
+  swap_error = _total(ab - ba - effect) / _total(effect)
+  if swap_error > 0.05:
+    return None
+
+  # Curvature gives less too. Under SGD, the effect of the first superbatch is
+  # 1 + m - c after two updates, and 1 + m + m**2 - 4 * c after three.
+  two, three = train(a, a) - ba, train(a, a, a) - train(b, a, a)
+  momentum = (4 * two - three) @ effect / (effect @ effect) - 4
+  seen = "even at k = 1, the second update applies the first one's gradient "
+  if min(swap_error, abs(1 - momentum)) < 5e-4:
+    return 'later_updates', (
+        f'Fail: {seen}again, in full. Clear the accumulator after each update, '
+        'as zero_grad() does.')
+  if swap_error < 3e-3:
+    return 'unknown', (
+        f"Can't tell: {seen}again, almost in full. Check again with no "
+        'momentum and a constant rate, to see if the accumulator is cleared.')
+  return None
 
 
 class _Update:
@@ -398,122 +485,119 @@ class _Update:
   def __init__(self, run: Run, groups: list[np.ndarray], alike: bool) -> None:
     self.run, self.groups, self.k = run, groups, len(groups)
     self.everything = np.concatenate(groups)
-    self.base = base = _Baseline(run([self.everything]))
-    self.whole = whole = base.whole
+    self.sampler = sampler = _Sampler(run([self.everything]))
+    self.whole = whole = sampler.first
     if not whole.any():
-      raise _NoComparison(_ZEROS)
-    self.split = base.read(run(groups), f'At k = {self.k} the result')
+      raise _NoComparison("Can't tell: the result has only zeros. " + _RETURN)
+    self.split = sampler.read(run(groups), f'Fail: at k = {self.k} the result')
 
     # Padding alone may give NaNs, which must not count as a change.
     self.others = others = [
-        base.read(run([np.resize(x, len(self.everything))]), fill=whole)
+        sampler.read(run([np.resize(x, len(self.everything))]), fill=whole)
         for x in (groups[0], groups[-1], groups[0][:1])]
-    self.like_weights = all(
-        _distance(x, whole) < 0.1 for x in [self.split, *others[:2]])
+    distances = [sampler.distance(x, whole) for x in (self.split, *others)]
+    self.difference, self.like_weights = distances[0], max(distances[:3]) < 0.1
 
     # Equal examples give equal results, and so may a single clipped number.
-    constant = all(_distance(x, whole) < 1e-6 for x in others)
-    pinned = constant and len(whole) == 1
-    base.set_scale([0 * whole] if alike or pinned else others,
-                   most=base.per_array(whole))
+    pinned = max(distances[1:]) < 1e-6 and len(whole) == 1
+    self.base = _Baseline(
+        sampler, whole, [0 * whole] if alike or pinned else others,
+        most=sampler.per_array(whole))
 
     # Without a limit on the norm, fewer examples would give a larger gradient.
-    growth = max(map(np.linalg.norm, others)) / np.linalg.norm(whole)
+    growth = max(sampler.norms[2:]) / sampler.norms[0]
     self.clipped = abs(growth - 1) < 4e-3 and not alike and (
         pinned or not self.like_weights)
 
   def call(self, *groups: np.ndarray) -> np.ndarray:
-    return self.base.read(self.run(groups))
+    return self.sampler.read(self.run(groups))
 
   def repeated(self, group: np.ndarray, n: int) -> np.ndarray:
     return self.call(np.tile(group, n))
 
   def judge(self, reference: Any) -> Verdict:
-    base, split = self.base, self.split
-    difference = _distance(split, self.whole)
+    base, split, difference = self.base, self.split, self.difference
     truth = self.whole
     if reference is not None:
-      truth = base.read(reference, 'The reference')
-    elif not (base.reach.any() or difference):
+      truth = self.sampler.read(reference, "Can't tell: the reference")
+    elif not (base.scale.any() or difference):
       return Verdict('unknown', _MOTIONLESS, difference)
 
-    changed = base.differing(split).any()
+    changed = not base.passes(split)
     if changed and (base.is_random(self.whole, self.call(self.everything)) or
                     base.is_random(split, self.call(*self.groups))):
       return Verdict('random', _RANDOM, difference)
-    if changed or base.differing(truth).any():
+    if (changed or not base.passes(truth)) and base.scale.any():
       base.measure(*(functools.partial(self.repeated, group)
                      for group in (self.groups[0], self.groups[-1])))
-    if changed and (fault := self.fault(difference)) is not None:
-      return dataclasses.replace(fault, difference=difference)
+    if changed and (fault := self.fault()) is not None:
+      return fault
 
     # A reference may be more precise in its forward pass too, hence the slack.
-    differing = base.differing(truth, slack=3)
-    if differing.any() or base.is_far(truth):
-      return _against(split, truth, base.name(differing))
+    if not base.passes(truth, slack=3):
+      return self.against(truth)
     return Verdict(None, ''.join([
-        f'k = {self.k} makes no difference ',
+        f'Pass: k = {self.k} makes no difference ',
         "beyond this loop's rounding " if changed else '',
         f'({difference:.0e} of the result). ',
         '' if reference is None else 'It matches the reference. ',
         _CLIPPED if self.clipped else '', _CAVEAT,
         _NO_REFERENCE if reference is None else '']), difference)
 
-  def fault(self, difference: float) -> Verdict | None:
+  def fault(self) -> Verdict | None:
     """Explains a difference, or returns None if it is rounding."""
-    base, differing = self.base, self.base.differing(self.split)
+    base, split, difference = self.base, self.split, self.difference
+    differing = base.gap(split) > base.limit(_PASS)
     arrays = differing if differing.any() else ~differing
-    fit = _Fit(self, np.repeat(arrays, base.counts))
-    gap, reach, rounding, grid = (x[arrays].sum() for x in (
-        base.per_array(self.split - self.whole), base.reach, base.rounding,
+    fit = _Fit(self, arrays)
+    gap, scale, rounding, grid = (x[arrays].sum() for x in (
+        base.gap(split), base.scale, base.floor + _PASS * base.noise,
         base.grid * fit.has_enough_numbers))
 
     # Rounding is noise, which a fit to many numbers would not explain. But it
     # does explain a divisor that was rounded to bfloat16, by less than 1%.
     misfit = max(fit.right_misfit, fit.used_misfit)
-    explained = fit.has_enough_numbers and gap > max(4 * misfit, reach / 100)
-    if not (differing.any() or base.is_far(self.split) or explained):
-      return None
+    explained = fit.has_enough_numbers and gap > max(4 * misfit, scale / 100)
+    seen = f'k = {self.k} changes the result by {difference:.2g} of its size. '
+    # Adam's first step shows rounding only as a few flipped signs.
+    change = split - self.whole
+    base.coarse |= len(change) > 16 and (
+        _total(change)**2 < (change @ change) * (2 + len(change) / 50))
+    if not (explained or base.fails(split)):
+      return None if base.passes(split) else Verdict(
+          'rounding', f"Can't tell: {seen}{_ROUNDING}", difference)
 
-    only = base.name(differing)
-    tolerance = min(rounding + grid, gap / 4, reach / 10)
-    may_be_chance = self.like_weights and not fit.has_enough_numbers
-    if misfit <= tolerance and not may_be_chance:
-      return _weighting(fit.right, fit.used, only)
-
-    # Adam's first move, and a limit on each value, give many numbers one size.
-    sizes = np.abs(self.whole[self.whole != 0])
-    at_limit = np.count_nonzero(sizes > 0.995 * sizes.max())
+    seen = f'Fail: {seen}{base.names(split)}'
+    tolerance = min(rounding + grid, gap / 4, scale / 10)
     few = not fit.has_enough_numbers
-    if self.like_weights:
-      cause, guess = 'unknown', _WEIGHTS
-    elif at_limit > 2 + len(sizes) / 20 or (few and self.clipped):
-      cause, guess = 'unknown', _SATURATED
-    elif grid > max(fit.right_misfit, reach / 100):
-      cause, guess = 'unknown', _TOO_COARSE
-    elif self.is_coupled(fit, tolerance):
-      cause, guess = 'coupled', _COUPLED + (_FEW if few else '')
-    else:
-      cause, guess = 'unknown', _NO_WEIGHTING
-    return Verdict(cause, (
-        f'k = {self.k} changes the result by {difference:.2g} of its size. '
-        f'{only}{guess}'))
+    if misfit <= tolerance and not (few and self.like_weights):
+      return Verdict('weighting', seen + _weighting(fit.right, fit.used),
+                     difference, fit.right.tolist(), fit.used.tolist())
 
-  def is_coupled(self, fit: '_Fit', tolerance: float) -> bool:
-    """Whether an example's share depends on the batch around it."""
-    misfit = fit.right_misfit
-    if fit.has_enough_numbers:
-      # A repeated micro-batch brings in any term that ignores the examples.
-      basis = np.column_stack([fit.pieces, self.others[0][fit.sample]])
-      _, misfit = fit.solve([(basis, fit.whole)])
-    if misfit <= tolerance:
-      return False
+    # These would bend the fit as coupled examples do.
+    bent = (self.like_weights or (few and self.clipped) or
+            grid > max(fit.right_misfit, scale / 100))
+    if not bent and fit.is_coupled(tolerance):
+      return Verdict('coupled', seen + _COUPLED + _FEW * few, difference)
+    return Verdict('unknown', seen + _NO_WEIGHTING, difference)
 
-    # If the loop's result is a weighted sum, nothing bends the gradient on its
-    # way out, so the misfit comes from the loss. So it does if order matters.
-    turned = fit.call(np.roll(self.everything, 1)) - fit.whole
-    return (fit.used_misfit < min(tolerance, misfit / 4) or
-            np.abs(turned).mean() * fit.count > max(tolerance, misfit / 4))
+  def against(self, truth: np.ndarray) -> Verdict:
+    """Reports a difference from the reference that is the same at every k."""
+    distance = self.sampler.distance
+    difference = distance(self.split, truth)
+    factor = self.split @ truth / (truth @ truth or math.inf)
+    seen = (f'at any k, the result differs from the reference by '
+            f'{difference:.2g} of its size. ')
+    if not self.base.fails(truth):
+      return Verdict('rounding', f"Can't tell: {seen}{_ROUNDING}", difference)
+
+    advice = 'Compare their losses, masks and weights.'
+    if factor and distance(factor * truth, self.split) < difference / 10:
+      seen = f'at any k, the result is {factor:.3g} times the reference. '
+      advice = ('Divide once, by the number of terms in the loss. Look too for '
+                'a learning rate or sign that only one of them has.')
+    text = f'Fail: {seen}{self.base.names(truth)}{advice}'
+    return Verdict('unknown', text, difference)
 
 
 class _Fit:
@@ -523,11 +607,13 @@ class _Fit:
   A least-squares fit finds both sets of weights.
   """
 
-  def __init__(self, update: _Update, chosen: np.ndarray) -> None:
-    groups, k, sample = update.groups, update.k, np.flatnonzero(chosen)
-    if len(sample) * k > _MOST_NUMBERS:
-      sample = np.random.default_rng(0).choice(sample, _MOST_NUMBERS // k)
-    self.update, self.sample, self.count = update, sample, chosen.sum()
+  def __init__(self, update: _Update, arrays: np.ndarray) -> None:
+    groups, k, sampler = update.groups, update.k, update.sampler
+    sample = np.flatnonzero(np.repeat(arrays, sampler.counts))
+    if len(sample) > (most := max(2**20 // k, 8 * k)):
+      sample = np.random.default_rng(0).choice(sample, most)
+    self.update, self.sample = update, sample
+    self.count = (sampler.counts * sampler.strides)[arrays].sum()
 
     self.pieces = pieces = np.stack([self.call(x) for x in groups], axis=1)
     self.whole, split = update.whole[sample], update.split[sample]
@@ -571,98 +657,80 @@ class _Fit:
       pull = np.outer(self.pieces[:, i] - drawn, np.eye(k)[i])
       yield pull, drawn * k**power - whole
 
+  def is_coupled(self, tolerance: float) -> bool:
+    """Whether an example's share depends on the batch around it."""
+    misfit = self.right_misfit
+    if self.has_enough_numbers:
+      # A repeated micro-batch brings in any term that ignores the examples.
+      basis = np.column_stack([self.pieces, self.update.others[0][self.sample]])
+      _, misfit = self.solve([(basis, self.whole)])
+    if misfit <= tolerance:
+      return False
 
-# What the reports say: first what was seen, and then what may have caused it.
+    # If the loop's result is a weighted sum, nothing bends the gradient on its
+    # way out, so the misfit comes from the loss. So it does if order matters.
+    rolled = self.call(np.roll(self.update.everything, 1)) - self.whole
+    return (self.used_misfit < min(tolerance, misfit / 4) or
+            np.abs(rolled).mean() * self.count > max(tolerance, misfit / 4))
 
 
-def _weighting(right: np.ndarray, used: np.ndarray, only: str) -> Verdict:
-  """Shows the weights, and says what would give such weights."""
+def _weighting(right: np.ndarray, used: np.ndarray) -> str:
+  """Shows both sets of weights, and says what to change."""
   should, does = right.sum(), used.sum()
-  counted = right > 1e-2 * right.max()
-  shares = np.abs(used[counted] / right[counted])
-  kept = np.count_nonzero(shares > 2e-2 * shares.max(initial=0))
-  is_sum = np.allclose(right[counted], 1, atol=0.05)
-  undivided = np.allclose(used[counted], 1, atol=0.02)
+  counted = used[right > 1e-2 * right.max()]
+  is_sum = np.allclose(right[right > 1e-2 * right.max()], 1, atol=0.05)
 
-  if kept < len(shares):
-    guess = (f'So it counts only {kept} of {len(shares)}. Either the others '
-             'never reach the model, or the accumulator is cleared too early.')
+  if (np.abs(counted) < 1e-2 * np.abs(used).max()).any():
+    advice = 'Some are lost. See if the accumulator is cleared too early.'
   elif should > 1.02 and not is_sum:
-    # The pieces were shrunk. A loop that averages them as they are shrank its
-    # own too; any other weights may come from clipping the finished gradient.
-    guess = _CLIPPED_EARLY if abs(does - 1) < 1e-3 else _HIDDEN_WEIGHTS
+    advice = _RESCALED
   elif should < 0.9:
-    guess = _DIVIDED_TWICE
-  elif undivided and not is_sum:
-    guess = 'Divide the sum by the count.'
+    advice = ('Those add up to less than 1, so even at k = 1 something is '
+              'divided twice. Sum the loss, and divide by the count once.')
+  elif np.allclose(counted, 1, atol=0.02) and not is_sum:
+    advice = 'Divide the sum by the count.'
   elif abs(does / should - 1) > 0.02:
-    guess = (f'In all, that is {does / should:.3g} times what is due. Either '
-             f'it divides too {"little" if does > should else "often"}, or a '
-             'rate or other factor depends on k or on the micro-step.')
-  elif np.allclose(used[counted], used[counted].mean(), rtol=0.02):
-    guess = _MEAN_OF_MEANS
+    advice = (f'In all, yours are {does / should:.3g} times those. Look for a '
+              'divisor or a rate that depends on k or on the micro-step.')
   else:
-    guess = 'Compare what the loop counts with the terms of its loss.'
+    advice = ('A mean of means ignores the counts. Sum the loss, sum the '
+              'count, and divide once.')
 
   equal = np.allclose(right, right[0], rtol=5e-3)
   due = f'{_listed(right[:1])} each' if equal else _listed(right)
-  text = (f'{only}Your loop weights the {len(used)} micro-batches '
-          f'{_listed(used)}. The whole batch weights them {due}. {guess}')
-  return Verdict('weighting', text, None, right.tolist(), used.tolist())
-
-
-def _against(result: np.ndarray, truth: np.ndarray, only: str) -> Verdict:
-  difference = _distance(result, truth)
-  factor = result @ truth / (truth @ truth or math.inf)
-  guess = 'So the loss, the mask or the weights may differ between the two.'
-  if factor and _distance(factor * truth, result) < difference / 10:
-    guess = (
-        f'It is {factor:.3g} times the reference. Possible causes: a count '
-        'that is not the number of terms in the loss, a sum that is never '
-        'divided, or a learning rate or sign that only one of them has.')
-  return Verdict('unknown', (
-      'k changes nothing, but the result differs from the reference by '
-      f'{difference:.2g} of its size. {only}{guess}'), difference)
-
-
-def _listed(weights: np.ndarray) -> str:
-  return _shortened([f'{round(x, 5) + 0:.3g}' for x in weights.tolist()], 8)
+  return (f'Your loop weights the {len(used)} micro-batches {_listed(used)}. '
+          f'The whole batch weights them {due}. {advice}')
 
 
 _CAVEAT = (
-    "A pass can't show everything: equal counts hide a mean of means, and "
-    'clipping and Adam hide a wrong scale.')
+    'Equal counts hide a mean of means, and clipping and Adam hide a wrong '
+    'scale, so check with unequal counts and plain SGD.')
+_TRAINING_CAVEAT = (
+    "A few updates can't show that a long schedule counts micro-steps: check "
+    'with one that is ten updates long. A missing zero_grad() shows only with '
+    f'plain SGD, a small rate and no shuffle. {_CAVEAT}')
 _NO_REFERENCE = ' An error that is the same at every k needs reference=.'
+_RETURN = 'Return the gradient, or after minus before from SGD at a rate of 1.'
 _CLIPPED = (
     'But fewer examples give a result of the same norm, so it seems to be '
     'clipped or normalised. That hides a gradient that is k times too large: '
     'check again without it. ')
+_ROUNDING = (
+    "This loop's rounding could explain that. Check again in float32, at the "
+    'highest matmul precision, with plain SGD at a rate such as 0.1.')
 _RANDOM = (
-    'Two calls with the same input differ. Possible causes: dropout or a '
-    'shuffle with no seed; or weights, an optimizer or an accumulator left '
-    'over from the last call. Turn dropout off, as model.eval() does, and '
-    'start each call afresh.')
-_ZEROS = (
-    'Nothing to compare: at k = 1 the result has only zeros. Return the '
-    'gradient, or the weights after minus before at a rate such as 1.')
+    "Can't tell: two calls with the same input differ. Turn dropout off, as "
+    'model.eval() does, seed any shuffle, and start each call with new '
+    'weights, a new optimizer and an empty accumulator.')
 _MOTIONLESS = (
-    'Nothing to compare: the result is the same for any examples. Possible '
-    'causes: the weights are never updated; their moves are lost in rounding; '
-    'the first weights are returned. Or the loop ignores the data it is given.')
-_WEIGHTS = (
-    'Other examples change it little too, as if it were the weights. If so, '
-    'return after minus before, from plain SGD at a rate such as 1.')
-_TOO_COARSE = (
-    'But the numbers are so coarse that a mistake would be lost in rounding. '
-    'Use float32, and a larger learning rate.')
-_SATURATED = (
-    "Its numbers keep to one size, as after Adam's first step or a limit on "
-    'each value. That hides the cause. Use plain SGD, or check_training.')
+    "Can't tell: the result is the same for any examples. See if the weights "
+    'are never updated, their moves are lost in rounding, the first weights '
+    'are returned, or the loop ignores the data it is given.')
 _NO_WEIGHTING = (
-    'No weighting of the micro-batches explains it. The result may not be a '
-    'gradient: use plain SGD and return after minus before, or use '
-    'check_training. Or something that belongs to the update may be done per '
-    'micro-step: the optimizer, a penalty, weight decay or clipping.')
+    'No weighting of the micro-batches explains it. If the result is not a '
+    'gradient, return after minus before from plain SGD at a rate of 1, or use '
+    'check_training. If it is, look for something done per micro-step that '
+    'belongs to the update: a penalty, weight decay or clipping.')
 _COUPLED = (
     "The whole batch's gradient is no weighted sum of its micro-batches', so "
     "an example's share depends on the batch around it. Possible causes: "
@@ -670,24 +738,10 @@ _COUPLED = (
     'such as a contrastive one; or dropout, whose masks depend on the split '
     'and do no harm (check again after model.eval()).')
 _FEW = ' With so few numbers, clipping or Adam would look the same.'
-_CLIPPED_EARLY = (
-    "Those add up to more than 1, as if each micro-batch's gradient were "
-    'clipped or normalised. If so, do that once, to the finished gradient.')
-_HIDDEN_WEIGHTS = (
-    'Both seem to be rescaled by a limit on the norm, which may be as it '
-    'should be, but hides the cause: a mean of means, for one, or a wrong '
-    'divisor. To see which, check again without that limit.')
-_DIVIDED_TWICE = (
-    'Those add up to less than 1, so even at k = 1 something is divided twice. '
-    'Is the loss a mean where a sum is due? Return the sum, and divide by the '
-    'count once.')
-_MEAN_OF_MEANS = (
-    'That is what a mean of means does: it ignores the counts. Sum the loss, '
-    'sum the count, and divide once.')
-_NEVER_CLEARED = (
-    "The second update applies the first one's gradient again, in full, even "
-    'at k = 1. Possible causes: an accumulator that is never cleared; or, '
-    'harmlessly, momentum or an average of weights with a decay above 0.99.')
+_RESCALED = (
+    'Those add up to more than 1, as if the gradients were clipped or '
+    'normalised. That belongs after the last micro-step. If it is there, check '
+    'again without it: it hides a mean of means or a wrong divisor.')
 _STAGES = {
     'first_update': (
         'That is the first update. Possible causes: a mean of means or a wrong '

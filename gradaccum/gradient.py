@@ -4,15 +4,16 @@ A *superbatch* is cut into k *micro-batches*. A *micro-step* takes the gradient
 of one, and adds it to a running sum, the *accumulator*. One rule makes the
 result the whole batch's: sum the loss, sum the count, divide once.
 
-Each call traces a micro-step anew, so it sees what `loss_fn` reads today and
-which arrays it writes. It compiles only if that gives a new program.
+Each call traces a micro-step anew, to see the current values that `loss_fn`
+closes over, and which arrays it writes. Only a new program is compiled.
 """
 
 from collections.abc import Callable, Iterator
-import dataclasses
 import functools
+import hashlib
 from typing import Any, NamedTuple
 import warnings
+import weakref
 
 from flax import nnx
 import jax
@@ -31,6 +32,7 @@ def value_and_grad(
   """Returns `f(model, superbatch, *args)`, which gives `(loss, aux), grads`.
 
   `loss` and `grads` are the whole batch's means. `aux` comes back stacked.
+  Every micro-step gets all of `args`, with new draws from any key among them.
 
   Args:
     loss_fn: `loss_fn(model, batch, *args)` returns the *summed* loss, the count
@@ -52,14 +54,14 @@ def value_and_grad(
 
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
     flat = Flat(model, args, wrt)
-    step = functools.partial(_step, loss_fn, flat, axes, in_place, observe)
-    trace = functools.partial(_trace, step, flat, axes)
 
-    # Unless each device has weights of its own, JAX sums over the devices in
-    # every backward pass.
+    # With replicated weights, JAX would all-reduce in every backward pass.
     weights = [_vary(w, axes) for w in flat.arrays[:flat.trained]]
     arrays = weights + flat.arrays[flat.trained:]
 
+    step = functools.partial(_step, loss_fn, flat, axes, in_place, observe)
+    params = {i: arrays[i] for i in flat.params}
+    trace = functools.partial(_trace, step, flat, axes, params)
     if k is None:
       written, total, aux = _loop(trace, arrays, _zeros(weights), superbatch)
     else:
@@ -67,7 +69,7 @@ def value_and_grad(
 
     if axes:
       total = lax.psum(total, axis_name)
-      written = {i: _reunite(flat.arrays[i], x) for i, x in written.items()}
+      written = {i: _average(x, flat.arrays[i]) for i, x in written.items()}
     flat.write_back(written)
 
     loss, (grads, *count_grads) = divide((total.loss, total.grads), total.count)
@@ -86,7 +88,8 @@ def micro_step(forward: Callable, weights: Any, state: Any, batch: Any) -> Any:
     return result[0], (*result, new_state)
 
   grads, (loss, count, aux, new) = jax.grad(summed_loss, has_aux=True)(weights)
-  sums = _unless_padding(count, _widen((grads, loss, count)))
+  sums = _widen((grads, loss, count))
+  sums = optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
   return optax.tree.where(count != 0, new, state), sums, aux
 
 
@@ -103,10 +106,11 @@ def split(superbatch: Any, k: int) -> Any:
   sizes = {shape[0] if shape else 0 for shape in shapes.values()}
   if len(sizes) != 1 or not 0 < k <= min(sizes) or min(sizes) % k:
     raise ValueError(
-        f'Cannot split {shapes} into k = {k}. Each needs a row per example, '
-        'padded to a multiple of k. So do random keys: use '
-        '`jax.random.split(key, examples)`. Pass what is the same for every '
-        'micro-batch as an extra argument.')
+        f'Cannot split {shapes} into k = {k}. Every array must have the '
+        'examples on its first axis, padded to a multiple of k. If time comes '
+        "first, swap the axes. Keep each example's own data, such as its first "
+        'state, in the superbatch. Only what all examples share, such as a '
+        'table or one random key, is an extra argument.')
 
   def reshape(x: Any) -> Any:
     shape, layout = (k, len(x) // k, *x.shape[1:]), jax.typeof(x).sharding
@@ -168,6 +172,13 @@ class Flat:
     self.arrays = [shapes.get(id(x), x) for x in leaves]
     self.paths = [
         path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)]
+
+    # The positions of all weights, and of the arguments outside NNX objects.
+    self.params = [i for i, path in enumerate(self.paths) if i < self.trained
+                   or isinstance(self.nodes[path], nnx.Param)]
+    bare = set(map(id, jax.tree.leaves(args, _is_node)))
+    self.bare = [
+        i for i, x in enumerate(leaves) if id(x) in bare and self.paths[i][0]]
 
   def merge(self, arrays: list) -> tuple[Any, tuple]:
     """Returns a new model and new arguments that hold `arrays`."""
@@ -240,7 +251,7 @@ def _zeros(weights: list, gradients: int = 1) -> _Total:
 def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
           observe: Callable | None, arrays: list, total: _Total,
           batch: Any) -> Any:
-  """Returns the arrays as `loss_fn` left them, its count, the total and aux."""
+  """Returns the arrays as `loss_fn` left them, `is_real`, the total and aux."""
   weights, others = arrays[:flat.trained], arrays[flat.trained:]
 
   def forward(weights: list) -> Any:
@@ -252,20 +263,20 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
 
   backward: Any
   sums, backward, (count, aux, after) = jax.vjp(forward, weights, has_aux=True)
-  _check_sums(sums[0], count, _varying(total.loss), axes)
+  loss = sums[0]
+  _check_sums(loss, count, _varying(total.loss), axes)
   _check_weights(weights, flat.paths, backward, in_place)
 
+  # Padding counts 0, and its loss is 0 or not finite. A loss of 0 can also have
+  # a real gradient, so of such a micro-batch we drop only what is not finite.
+  is_real = (count != 0) | (jnp.isfinite(loss) & (loss != 0))
+
   def add(seeds: list, grads: list) -> tuple[Any, list]:
-    if not in_place:
-      new, = _unless_padding(count, _widen(backward(seeds)))
-      return new, optax.tree.add(grads, new)
-
-    def add_in_place(grads: list) -> list:
-      refs = [jax.new_ref(x) for x in grads]
-      backward.with_refs(refs)(seeds)
-      return [jax.freeze(ref) for ref in refs]
-
-    return None, lax.cond(count != 0, add_in_place, lambda grads: grads, grads)
+    if in_place:
+      return None, _add_in_place(backward, seeds, grads, loss, is_real)
+    new = [jnp.where(is_real | jnp.isfinite(x), x, jnp.zeros_like(x))
+           for x in _widen(*backward(seeds))]
+    return new, optax.tree.add(grads, new)
 
   grads = total.grads + _zeros(weights, len(sums) - len(total.grads)).grads
   for i in range(len(sums)):
@@ -274,13 +285,30 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
     if observe and i == 0:
       aux = aux, observe(flat.like_model(new), flat.like_model(grads[0]))
 
-  loss, wide_count = _unless_padding(count, _widen((sums[0], count)))
-  total = _Total(total.loss + loss, total.count + wide_count, grads)
-  return after, count, total, aux
+  loss, count = _widen((jnp.where(is_real, loss, 0), count))
+  total = _Total(total.loss + loss, total.count + count, grads)
+  return after, is_real, total, aux
+
+
+def _add_in_place(backward: Any, seeds: list, grads: list, loss: Any,
+                  is_real: Any) -> list:
+  """Skips padding if the forward pass saved a NaN, which can't be removed."""
+  def is_finite() -> Any:
+    flags = [jnp.isfinite(x).all() for x in jax.tree.leaves((loss, backward))
+             if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
+    return is_real | (_average(1.0 - jnp.stack(flags).all(), is_real) == 0)
+
+  def add(grads: list) -> list:
+    refs = [jax.new_ref(x) for x in grads]
+    backward.with_refs(refs)(seeds)
+    return [jax.freeze(ref) for ref in refs]
+
+  is_safe = lax.cond(is_real, lambda: is_real, is_finite)
+  return lax.cond(is_safe, add, lambda grads: grads, grads)
 
 
 def _has_gradient(x: Any) -> bool:
-  """JAX calls a derivative rule only if the input depends on the weights."""
+  """Whether `x` depends on the weights: only then does JAX call its JVP."""
   calls = []
   probe = jax.custom_jvp(lambda x: x)
 
@@ -292,11 +320,6 @@ def _has_gradient(x: Any) -> bool:
   if jnp.issubdtype(jnp.result_type(x), jnp.inexact):
     probe(x)
   return bool(calls)
-
-
-def _unless_padding(count: Any, sums: Any) -> Any:
-  """Padding alone may give NaNs, so select: times 0, they would remain."""
-  return optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
 
 
 def _widen(tree: Any) -> Any:
@@ -313,7 +336,7 @@ def _check_result(result: Any) -> None:
 
 
 def _check_sums(loss: Any, count: Any, own: frozenset, axes: frozenset) -> None:
-  """Takes the axes along which each device has its `own` weights."""
+  """`own` are the mesh axes along which the weights differ between devices."""
   if not jnp.issubdtype(dtype := jnp.result_type(loss), jnp.floating):
     raise TypeError(f'The loss must be a real float, not {dtype}.')
 
@@ -342,6 +365,9 @@ def _check_weights(
     if not jnp.issubdtype(dtype, jnp.inexact):
       raise TypeError(f'Cannot train {_name(path)}, which is {dtype}. Leave it '
                       'out of `wrt`, or pass it as an extra argument.')
+    if '_overwrite_with_gradient' in path:
+      raise ValueError(f'Cannot accumulate {_name(path)}: its gradient is new '
+                       'FP8 state, which must not be summed. Use bfloat16.')
     if in_place and dtype.itemsize < 4:
       raise TypeError(f'Cannot add in place: {_name(path)} is {dtype}, and '
                       'sums need float32. Widen it, or leave `in_place` out.')
@@ -350,25 +376,29 @@ def _check_weights(
 # The micro-step as a program.
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-  """A traced `_step`. Equal ones share their compiled code."""
+class _Program(NamedTuple):
+  """A traced `_step`. Its integers are positions in `Flat.arrays`."""
 
-  jaxpr: Any = dataclasses.field(compare=False)
-  fingerprint: tuple
+  jaxpr: Any
   outputs: Any  # The structure of what `_step` returns.
+  keys: tuple[int, ...]  # The random keys among the extra arguments.
   written: tuple[int, ...]  # The arrays that it changes.
-  guarded: tuple[int, ...]  # Those of them that padding must leave alone.
-  replaced: tuple[int, ...]  # Those that it never reads, and reshapes.
+  guarded: tuple[int, ...]  # The written ones that padding must not change.
+  replaced: tuple[int, ...]  # The written ones that get a new shape, unread.
 
 
-def _trace(step: Callable, flat: Flat, axes: frozenset,
-           *inputs: Any) -> tuple[_Program, list]:
-  """Returns the program, and the arrays that `loss_fn` closes over."""
+def _trace(step: Callable, flat: Flat, axes: frozenset, params: dict,
+           arrays: list, *inputs: Any) -> tuple[_Program, tuple]:
+  """Returns the program, and the arrays that are fixed for the whole update."""
   closed, shapes = jax.make_jaxpr(  # A fresh lambda bypasses JAX's trace cache.
-      lambda *inputs: step(*inputs), return_shape=True)(*inputs)
+      lambda *inputs: step(*inputs), return_shape=True)(
+          _replace(arrays, params), *inputs)
   jaxpr, outputs = closed.jaxpr, jax.tree.structure(shapes)
-  after, count, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
+  after, is_real, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
+
+  raw_keys = _raw_keys(jaxpr, set())
+  keys = [i for i in flat.bare if _is_key(arrays[i])
+          or (id(jaxpr.invars[i]) in raw_keys and arrays[i].ndim)]
 
   sources = _sources(jaxpr)
   read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
@@ -378,17 +408,77 @@ def _trace(step: Callable, flat: Flat, axes: frozenset,
       continue
     written.append(i)
 
-    # Padding on one device must not part its weights or keys from the others'.
-    is_statistic = i >= flat.trained and jnp.issubdtype(new.dtype, jnp.inexact)
-    if old.aval.shape != new.shape and id(old) not in read:
+    # Weights and keys must stay equal on all devices, even if one has padding.
+    is_statistic = i not in params and jnp.issubdtype(new.dtype, jnp.inexact)
+    if np.shape(arrays[i]) != new.shape and id(old) not in read:
       replaced.append(i)
-    elif not axes or (is_statistic and _axes_of(count) <= _axes_of(new)):
+    elif (is_statistic or not axes) and _axes_of(is_real) <= _axes_of(new):
       guarded.append(i)
 
   program = _Program(
-      jaxpr, _fingerprint(jaxpr), outputs, tuple(written), tuple(guarded),
-      tuple(replaced))
-  return program, closed.consts
+      jaxpr, outputs, *map(tuple, (keys, written, guarded, replaced)))
+  return program, (closed.consts, params)
+
+
+def _add(program: _Program, fixed: tuple, arrays: list, total: _Total,
+         batch: Any, index: Any) -> Any:
+  """Runs micro-step `index`. Returns what it wrote, the new total and aux."""
+  consts, params = fixed  # No micro-step sees the weights that another wrote.
+  keys = {i: fold_key(arrays[i], index) for i in program.keys}
+  inputs = jax.tree.leaves((_replace(arrays, params | keys), total, batch))
+  after, is_real, total, aux = program.outputs.unflatten(
+      jax.core.eval_jaxpr(program.jaxpr, consts, *inputs))
+
+  written = {i: after[i] for i in program.written}
+  for i in program.guarded:
+    written[i] = jnp.where(is_real, after[i], arrays[i])
+  return written, total, aux
+
+
+def fold_key(key: Any, index: Any) -> Any:
+  """Returns the key of micro-step `index`. The first gets `key` itself."""
+  if key.ndim > (0 if _is_key(key) else 1):
+    return jax.vmap(fold_key, (0, None))(key, index)
+  # Negative, since `fold_in(key, 1)` equals `split(key)[1]`, which may be used.
+  return jnp.where(index == 0, key, jax.random.fold_in(key, -jnp.int32(index)))
+
+
+def _is_key(x: Any) -> bool:
+  return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+# Reading a jaxpr.
+
+
+def _bodies(eqn: Any) -> list:
+  """Returns the jaxprs inside an equation, such as a loop's body."""
+  return [getattr(x, 'jaxpr', x) for x in jax.tree.leaves(eqn.params)
+          if isinstance(x, core.Jaxpr | core.ClosedJaxpr)]
+
+
+def _raw_keys(jaxpr: Any, keys: set[int]) -> set[int]:
+  """Adds to `keys` the ids of the uint32 variables that flow into a key."""
+  def matching(these: list, those: list, ids: set[int]) -> set[int]:
+    pairs = zip(these[::-1], those[::-1], strict=False)  # Constants come first.
+    return {id(this) for this, that in pairs if id(that) in ids}
+
+  for eqn in reversed(jaxpr.eqns):
+    for body in (bodies := _bodies(eqn)):
+      inner = _raw_keys(body, matching(body.outvars, eqn.outvars, keys))
+      keys |= matching(eqn.invars, body.invars, inner)
+    if eqn.primitive.name == 'random_wrap' or (
+        not bodies and keys.intersection(map(id, eqn.outvars))):
+      keys |= {id(x) for x in eqn.invars[:1] if x.aval.dtype == np.uint32}
+  return keys
+
+
+def _has_slow_conv(jaxpr: Any) -> bool:
+  """Finds a kernel's gradient: a convolution whose batch axis is not first."""
+  return any(
+      eqn.params['dimension_numbers'].lhs_spec[0] != 0
+      if eqn.primitive.name == 'conv_general_dilated'
+      else any(map(_has_slow_conv, _bodies(eqn)))
+      for eqn in jaxpr.eqns if not eqn.params.get('branches_platforms'))
 
 
 def _sources(jaxpr: Any) -> list[int | None]:
@@ -402,8 +492,7 @@ def _sources(jaxpr: Any) -> list[int | None]:
     if name not in ('jit', 'remat2', 'scan', 'cond'):
       continue
 
-    bodies = eqn.params.get('branches') or [eqn.params['jaxpr']]
-    bodies = [getattr(body, 'jaxpr', body) for body in bodies]
+    bodies = _bodies(eqn)
     operands = eqn.invars[1:] if name == 'cond' else eqn.invars
     for out, inner, i, *others in zip(
         eqn.outvars, bodies[0].outvars, *map(_sources, bodies), strict=True):
@@ -416,10 +505,11 @@ def _sources(jaxpr: Any) -> list[int | None]:
   return [known.get(id(x)) for x in jaxpr.outvars]
 
 
-def _fingerprint(jaxpr: Any) -> tuple:
+def _fingerprint(jaxpr: Any, constants: list) -> tuple:
   """Returns all that decides what a program computes, in a hashable form.
 
   Its text would not do, as that leaves out inner constants and callbacks.
+  It adds the former to `constants`, and holds no reference to them.
   """
   numbers: dict[int, int] = {}
 
@@ -429,11 +519,11 @@ def _fingerprint(jaxpr: Any) -> tuple:
     if isinstance(x, core.Literal):
       return describe(np.asarray(x.val)), x.aval
     if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-      consts = [id(c) if isinstance(c, jax.Array) else np.asarray(c)
-                for c in getattr(x, 'consts', ())]
-      return _fingerprint(getattr(x, 'jaxpr', x)), describe(consts)
+      constants.extend(own := getattr(x, 'consts', ()))
+      return _fingerprint(getattr(x, 'jaxpr', x), constants), describe(
+          [id(c) if isinstance(c, jax.Array) else np.asarray(c) for c in own])
     if isinstance(x, np.ndarray):
-      return x.dtype, x.shape, x.tobytes()
+      return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
     return tuple(map(describe, x)) if type(x) in (tuple, list) else x
 
   lines = [jaxpr.constvars, jaxpr.invars]
@@ -446,61 +536,70 @@ def _fingerprint(jaxpr: Any) -> tuple:
   return describe([*lines, jaxpr.outvars])
 
 
-def _jit(function: Callable, static: tuple, inputs: tuple) -> Callable:
-  """An outer transform needs today's derivative rules, and cannot donate."""
-  if _is_traced(inputs):
-    return jax.jit(functools.partial(function, *static))
-  return _shared_jit(function, static)
+# The two loops.
+
+
+def _jit(function: Callable, program: _Program, *static: Any) -> Callable:
+  """Like `jax.jit`, but equal programs share their compiled code."""
+  constants: list = []
+  compiled = _cache(
+      function, _fingerprint(program.jaxpr, constants), program[1:], static)
+  function = functools.partial(function, program, *static)
+  traced = jax.jit(function)
+
+  def run(*inputs: Any) -> Any:
+    if _is_traced(inputs):  # An outer transform needs current derivative rules.
+      return traced(*inputs)
+    leaves, structure = jax.tree.flatten(inputs)
+    types = structure, *(
+        (jax.typeof(x), getattr(x, 'sharding', None)) for x in leaves)
+    if types not in compiled:
+      donating = jax.jit(function, donate_argnames='total')
+      compiled[types] = donating.lower(*inputs).compile()
+      for x in constants:  # The code has a copy of each, so let it go with it.
+        weakref.finalize(x, compiled.clear)
+    return compiled[types](*inputs)
+
+  return run
 
 
 @functools.lru_cache(maxsize=1024)
-def _shared_jit(function: Callable, static: tuple) -> Callable:
-  return jax.jit(functools.partial(function, *static), donate_argnames='total')
+def _cache(*key: Any) -> dict:
+  return {}
 
 
 def _is_traced(tree: Any) -> bool:
   return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
 
 
-def _add(program: _Program, consts: list, arrays: list, total: _Total,
-         batch: Any) -> Any:
-  """Runs one micro-step. Returns what it wrote, the new total and aux."""
-  inputs = jax.tree.leaves((arrays, total, batch))
-  after, count, total, aux = program.outputs.unflatten(
-      jax.core.eval_jaxpr(program.jaxpr, consts, *inputs))
-
-  written = {i: after[i] for i in program.written}
-  for i in program.guarded:
-    written[i] = jnp.where(count != 0, after[i], arrays[i])
-  return written, total, aux
-
-
-# The two loops.
-
-
 def _loop(trace: Callable, arrays: list, total: _Total, superbatch: Any) -> Any:
   """Accumulates over a stream, in a Python loop."""
   steps: dict[Any, Any] = {}
   written: dict[int, Any] = {}
-  rows = []
-  for batch in stream(superbatch):
-    inputs = _replace(arrays, written), total, jax.tree.map(_snapshot, batch)
+  batches, auxes = stream(superbatch), list[Any]()
+  while (batch := _read(batches)) is not None:
+    inputs = _replace(arrays, written), total, batch
     leaves, structure = jax.tree.flatten(inputs)
-    types = structure, _is_traced(leaves), *map(jax.typeof, leaves)
+    types = structure, *map(jax.typeof, leaves)
     if types not in steps:
-      program, consts = trace(*inputs)
-      steps[types] = _jit(_add, (program,), (consts, inputs)), consts
+      program, fixed = trace(*inputs)
+      steps[types] = functools.partial(_jit(_add, program), fixed)
 
-    add, consts = steps[types]
-    changes, total, aux = add(consts, *inputs)
+    changes, total, aux = steps[types](*inputs, len(auxes))
     written |= changes
-    rows.append(aux)
+    auxes.append(aux)
 
-  return written, total, jax.tree.map(lambda *xs: jnp.stack(xs), *rows)
+  return written, total, jax.tree.map(lambda *xs: jnp.stack(xs), *auxes)
+
+
+def _read(batches: Iterator) -> Any:
+  """Runs the loader at once: `jit` would put off even its `device_put`."""
+  with jax.ensure_compile_time_eval():
+    return jax.tree.map(_snapshot, next(batches, None))
 
 
 def _snapshot(x: Any) -> Any:
-  """JAX reads its inputs later, when a loader may have refilled its buffer."""
+  """Copies `x`, since a loader may refill its buffer before JAX reads it."""
   is_array = isinstance(x, jax.Array) and not _is_traced(x)
   if is_array and jax.default_backend() == 'cpu':  # It may share that buffer.
     return jax.block_until_ready(jax.device_put(x, may_alias=False))
@@ -514,10 +613,12 @@ def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
       lambda x: x.copy() if isinstance(x, np.ndarray) else x, superbatch)
   batch = jax.eval_shape(
       lambda x: jax.tree.map(lambda x: x[0], split(x, k)), superbatch)
+  if k == 1:
+    return _loop(trace, arrays, total, [superbatch])
 
-  # A scan must start with the types that it ends with. They mostly do at once.
+  # A scan's carry can't change type, so widen it until it stops changing.
   while True:
-    program, consts = trace(arrays, total, batch)
+    program, fixed = trace(arrays, total, batch)
     after, _, new_total, _ = program.outputs.unflatten(
         x.aval for x in program.jaxpr.outvars)
     start = {i: _promote(arrays[i], after[i])
@@ -526,24 +627,37 @@ def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
     if len(new_total.grads) > len(total.grads):
       total = _zeros(total.grads[0], len(new_total.grads))
     elif all(x is arrays[i] for i, x in start.items()):
-      inputs = consts, arrays, total, superbatch
-      return _jit(_add_all, (program, k), inputs)(*inputs)
+      return _jit(_add_all, program, k)(fixed, arrays, total, superbatch)
     arrays = _replace(arrays, start)
 
 
-def _add_all(program: _Program, k: int, consts: list, arrays: list,
+def _add_all(program: _Program, k: int, fixed: tuple, arrays: list,
              total: _Total, superbatch: Any) -> Any:
+  if jax.default_backend() == 'cpu' and _has_slow_conv(program.jaxpr):
+    warnings.warn(
+        "On a CPU, a convolution's gradient can be many times slower inside a "
+        'scan. Use `gradaccum.quick_conv` as its `conv_general_dilated`, or '
+        'leave out k and pass a list of micro-batches.', RuntimeWarning,
+        stacklevel=1)
+
   # The gradient is taken inside the loop, so activations last only one turn.
-  def turn(carry: Any, batch: Any) -> Any:
-    written, total = carry
+  def turn(carry: Any, inputs: Any) -> Any:
+    (written, total), (batch, index) = carry, inputs
+    pinned, unwritten = _keep_in_loop((fixed, arrays), index)
     written, total, aux = _add(
-        program, consts, _replace(arrays, written), total, batch)
+        program, pinned, _replace(unwritten, written), total, batch, index)
     return (written, total), aux
 
   batches = jax.tree.map(_spread, split(superbatch, k), superbatch)
   start = {i: arrays[i] for i in program.written}
-  (written, total), aux = lax.scan(turn, (start, total), batches)
+  (written, total), aux = lax.scan(
+      turn, (start, total), (batches, jnp.arange(k)))
   return written, total, aux
+
+
+def _keep_in_loop(tree: Any, index: Any) -> Any:
+  """Stops XLA from casting all weights before the loop, and keeping them."""
+  return jax.tree.map(lambda x: lax.optimization_barrier((x, index))[0], tree)
 
 
 def _promote(x: Any, new: Any) -> Any:
@@ -570,8 +684,8 @@ def _spread(slices: Any, whole: Any) -> Any:
   slices = lax.with_sharding_constraint(
       slices, jax.NamedSharding(mesh, jax.P(None, *free)))
 
-  # A strided split has other rows, but the right sharding. It is never chosen,
-  # yet XLA gives both sides of a choice one sharding.
+  # A strided split groups the wrong examples, but has the right sharding. It is
+  # never selected, yet XLA gives both operands of a select the same sharding.
   strided = whole.reshape(-1, len(slices), *whole.shape[1:]).swapaxes(0, 1)
   return jnp.where(lax.optimization_barrier(True), slices, strided)
 
@@ -596,8 +710,8 @@ def _vary(x: Any, axes: frozenset) -> Any:
   return lax.pvary(x, missing)  # type: ignore[attr-defined]  # In older JAX.
 
 
-def _reunite(old: Any, new: Any) -> Any:
-  """Averages a statistic that the devices shared, such as BatchNorm's."""
+def _average(new: Any, old: Any) -> Any:
+  """Averages `new` over the devices that share `old`, such as a statistic."""
   axes = tuple(_varying(new) - _varying(old))
   is_float = jnp.issubdtype(new.dtype, jnp.inexact)
   return lax.pmean(new, axes) if axes and is_float else new
