@@ -16,7 +16,7 @@ from gradaccum.measure import sizing
 from gradaccum.measure import tables
 from gradaccum.mnist import data
 from gradaccum.mnist import models
-from gradaccum.run import budget
+from gradaccum.run import sizes
 import train
 
 ROWS = 32
@@ -58,7 +58,8 @@ def ours(
   if not donate:  # Only the outermost `jit` has a say.
     update = nnx.jit(update, static_argnums=(3, 4))
   optimizer = sizing.abstract_optimizer(model, tx)
-  return budget.size(update, model, optimizer, data.blank_batch(rows), k).peak
+  batch = data.blank_batch(rows)
+  return sizes.of_update(update, model, optimizer, batch, k)[0].peak
 
 
 def plain(

@@ -17,20 +17,22 @@ import optax
 
 from benchmarks import pairs
 import gradaccum
+from gradaccum.measure import memory
 from gradaccum.measure import tables
 
 EXAMPLES, K, LENGTH, WIDTH, WORDS, ROUNDS = 32, 8, 64, 192, 1024, 12
-DEPTH, STACKED_EXAMPLES = 12, 8  # Here the weights outweigh the activations.
+DEPTH = 12
 
 
 class Block(nnx.Module):
 
-  def __init__(self, rank: int, rngs: nnx.Rngs) -> None:
-    self.norm1 = nnx.LayerNorm(WIDTH, rngs=rngs)
-    self.attention = nnx.MultiHeadAttention(4, WIDTH, decode=False, rngs=rngs)
-    self.norm2 = nnx.LayerNorm(WIDTH, rngs=rngs)
-    self.up = nnx.LoRALinear(WIDTH, 4 * WIDTH, lora_rank=rank, rngs=rngs)
-    self.down = nnx.LoRALinear(4 * WIDTH, WIDTH, lora_rank=rank, rngs=rngs)
+  def __init__(self, rank: int, **options: Any) -> None:
+    self.norm1 = nnx.LayerNorm(WIDTH, **options)
+    self.attention = nnx.MultiHeadAttention(4, WIDTH, decode=False, **options)
+    self.norm2 = nnx.LayerNorm(WIDTH, **options)
+    options |= {'lora_rank': rank, 'lora_dtype': options['dtype']}
+    self.up = nnx.LoRALinear(WIDTH, 4 * WIDTH, **options)
+    self.down = nnx.LoRALinear(4 * WIDTH, WIDTH, **options)
 
   def __call__(self, x: jax.Array) -> jax.Array:
     x += self.attention(self.norm1(x), mask=nnx.make_causal_mask(x[..., 0]))
@@ -49,18 +51,19 @@ class Stack(nnx.Module):
         self.blocks, x)
 
 
-def create(rank: int = 4, stacked: bool = False) -> nnx.Module:
-  rngs = nnx.Rngs(0)
-  blocks = [Block(rank, rngs) for _ in range(DEPTH if stacked else 2)]
+def create(rank: int = 4, depth: int = 2, stacked: bool = False,
+           dtype: Any = None) -> nnx.Module:
+  options: dict[str, Any] = {'dtype': dtype, 'rngs': nnx.Rngs(0)}
+  blocks = [Block(rank, **options) for _ in range(depth)]
   layers: list[Any] = [Stack(blocks)] if stacked else list(blocks)
-  return nnx.Sequential(nnx.Embed(WORDS, WIDTH, rngs=rngs), *layers,
-                        nnx.Linear(WIDTH, WORDS, rngs=rngs))
+  return nnx.Sequential(nnx.Embed(WORDS, WIDTH, **options), *layers,
+                        nnx.Linear(WIDTH, WORDS, **options))
 
 
 def loss_fn(model: Any, batch: Any) -> tuple:
   tokens, mask = batch
   losses = optax.softmax_cross_entropy_with_integer_labels(
-      model(tokens[:, :-1]), tokens[:, 1:])
+      model(tokens[:, :-1]).astype(jnp.float32), tokens[:, 1:])
   return losses.sum(where=mask), mask.sum(), ()
 
 
@@ -102,6 +105,11 @@ def compile_update(gradient: Callable, model: Any, batch: Any,
   return jax.jit(update, donate_argnums=0).lower(state, batch).compile(), state
 
 
+def alone(model: Any, batch: Any) -> Any:
+  """One micro-batch's gradient, with no accumulation."""
+  return nnx.grad(lambda model: loss_fn(model, batch)[0])(model)
+
+
 def peak(program: Any) -> int:
   sizes = program.memory_analysis()
   return (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
@@ -123,13 +131,15 @@ def compare(title: str, model: Any, examples: int) -> None:
       states[name] = jax.block_until_ready(programs[name](states[name], batch))
       rates[name].append(examples / (time.perf_counter() - start))
 
+  base = peak(compile_update(alone, model, make_batch(examples // K))[0])
+  copy = memory.nbytes(nnx.state(model, nnx.Param))
   print(f'\n{title}: {optax.tree.size(model):,} weights, {examples} examples')
   print(tables.grid([
-      ['', 'examples/s', 'speed ratio', 'peak', 'peak ratio'],
+      ['', 'examples/s', 'speed ratio', 'peak', 'copies over one micro-batch'],
       *([name, f'{np.median(rates[name]):,.1f}',
          pairs.ratio(rates[name], rates['optax.microbatch']),
          tables.mib(peak(program)),
-         f'{peak(program) / peak(programs["optax.microbatch"]):.2f}']
+         f'{(peak(program) - base) / copy:.2f}']
         for name, program in programs.items())]))
 
 
@@ -150,7 +160,8 @@ def main() -> None:
   print(f'{pairs.machine()}\nDonated AdamW updates; {LENGTH} tokens per '
         f'example; k = {K}; {ROUNDS} rounds')
   compare('2 layers', create(), EXAMPLES)
-  compare(f'{DEPTH} stacked layers', create(stacked=True), STACKED_EXAMPLES)
+  compare(f'{DEPTH} stacked layers', create(depth=DEPTH, stacked=True), K)
+  compare('6 layers in bfloat16', create(depth=6, dtype=jnp.bfloat16), K)
   adapters()
 
 

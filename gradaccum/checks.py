@@ -6,7 +6,7 @@ pass a difference near that error, fail one far above it, and otherwise say that
 they can't tell. They need only NumPy.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence, ValuesView
+from collections.abc import Callable, Iterator, Mapping, ValuesView
 import dataclasses
 import functools
 import itertools
@@ -20,11 +20,7 @@ import numpy as np
 # As fractions of a result: float32's rounding stays below the first, nothing
 # above the second passes, and the third is gross at any precision.
 FLOAT32, _MOST_PASSED, _GROSS = 1e-4, 0.05, 0.15
-_COARSE = 1e-5
 _PASS, _FAIL = 4, 16  # The limits, as multiples of the measured rounding error.
-
-# Gives the gradient for micro-batches, each named by its examples' positions.
-Run = Callable[[Sequence[np.ndarray]], Any]
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -64,11 +60,15 @@ def check(
     raise ValueError(f'Cannot split {count} examples into k = {k}. Check with '
                      'k = 2 or more, and pad the examples to a multiple of k.')
 
-  def run(groups: Sequence[np.ndarray]) -> Any:
+  def run(*groups: np.ndarray) -> Any:  # Each lists a micro-batch's examples.
     return gradient(select(np.concatenate(groups)), len(groups))
 
-  alike = _equal(superbatch, select(np.zeros(count, int)))
-  return diagnose(run, np.split(np.arange(count), k), reference, alike)
+  copies: Any = dict(_arrays(select(np.zeros(count, int))))  # Of example 0.
+  alike = all(np.array_equal(x, copies.get(n)) for n, x in _arrays(superbatch))
+  try:
+    return _Update(run, np.split(np.arange(count), k), alike).judge(reference)
+  except _NoComparison as error:
+    return Verdict('unknown', str(error))
 
 
 def check_training(
@@ -96,25 +96,6 @@ def check_training(
 
   try:
     return _judge_training(run, count, micro_batch_size, k)
-  except _NoComparison as error:
-    return Verdict('unknown', str(error))
-
-
-def take(batch: Any, positions: np.ndarray) -> Any:
-  """Returns those examples from each array."""
-  return _map(lambda _, x: x[positions], batch)
-
-
-def diagnose(
-    run: Run, groups: list[np.ndarray], reference: Any = None,
-    alike: bool = False,
-) -> Verdict:
-  """Compares the micro-batches in `groups` with all their examples at once.
-
-  `alike` says that all the examples are equal, so their gradients must be too.
-  """
-  try:
-    return _Update(run, groups, alike).judge(reference)
   except _NoComparison as error:
     return Verdict('unknown', str(error))
 
@@ -170,12 +151,12 @@ def _examples(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
     kinds = {str([getattr(x, 'shape', ()) for x in _leaves(item).values()])
              for item in data[:8]}
     if not aligned or (len(data) >= 4 and len(kinds) == 1):
-      return len(data), lambda positions: [data[i] for i in positions]
+      return len(data), lambda chosen: [data[i] for i in chosen]
   if not aligned:
     raise ValueError(
         f'Cannot split {textwrap.shorten(str(shapes), 400)}. Each must be an '
         'array with the examples on its first axis. Keep anything else out.')
-  return lengths.pop()[0], functools.partial(take, data)
+  return lengths.pop()[0], lambda chosen: _map(lambda _, x: x[chosen], data)
 
 
 def _arrays(tree: Any) -> Iterator[tuple[str, np.ndarray]]:
@@ -188,18 +169,8 @@ def _arrays(tree: Any) -> Iterator[tuple[str, np.ndarray]]:
       yield name, np.asarray(x).ravel()
 
 
-def _equal(a: Any, b: Any) -> bool:
-  pairs = itertools.zip_longest(_arrays(a), _arrays(b), fillvalue=('', np.nan))
-  return all(np.array_equal(x, y) for (_, x), (_, y) in pairs)
-
-
 class _Sampler:
-  """Reads results into vectors. Of a large array it keeps one number in 16.
-
-  Attributes:
-    first: the vector for the result that set the layout, the large batch's.
-    norms: the norm of each result read so far, over all its numbers.
-  """
+  """Reads results into vectors. Of a large array it keeps one number in 16."""
 
   def __init__(self, result: Any) -> None:
     result = list(result) if isinstance(result, Iterator) else result
@@ -212,7 +183,7 @@ class _Sampler:
     self.counts = sizes // self.strides
     self.picks = [stride * np.arange(n) + rng.integers(stride, size=n)
                   for stride, n in zip(self.strides, self.counts, strict=True)]
-    self.norms: list[float] = []
+    self.norms: list[float] = []  # Of each result, over all its numbers.
     self.first = self.read(result, "Can't tell: at k = 1 the result")
 
   def read(self, result: Any, subject: str = '', fill: Any = 0) -> np.ndarray:
@@ -227,9 +198,8 @@ class _Sampler:
           f"Can't tell: arrays of sizes {_listed(sizes)} can't be compared "
           f"with the large batch's, of {_listed(due)}. Return the same arrays.")
 
-    chunks = (x[i:i + 2**16].astype(float) for x in arrays.values()
-              for i in range(0, x.size, 2**16))
-    self.norms.append(math.sqrt(sum(np.square(x).sum() for x in chunks)))
+    self.norms.append(math.hypot(
+        *(np.linalg.norm(x.astype(float)) for x in arrays.values())))
     if subject and not math.isfinite(self.norms[-1]):
       raise _NoComparison(
           f'{subject} has NaNs or infinities. Look for a micro-batch of '
@@ -264,13 +234,14 @@ class _Baseline:
     jump: the largest measured rounding error of any one number.
   """
 
-  def __init__(self, sampler: _Sampler, whole: np.ndarray,
-               others: list[np.ndarray], most: Any = math.inf) -> None:
+  def __init__(self, sampler: _Sampler, others: list[np.ndarray],
+               whole: np.ndarray, most: Any = math.inf) -> None:
     self.sampler, self.whole = sampler, whole
     self.scale = np.minimum(most, np.max([self.gap(x) for x in others], axis=0))
     grid = functools.reduce(np.fmin, map(_last_bit, [whole, *others]))
     self.grid = sampler.per_array(np.nan_to_num(grid))
-    self.noise, self.jump, self.coarse = 0 * self.scale, 0.0, False
+    self.noise = self.steps = 0 * self.scale
+    self.jump, self.coarse = 0.0, False
 
     # An array whose true gradient is zero holds only the others' rounding.
     share = self.scale.sum() * sampler.counts / len(whole)
@@ -279,41 +250,38 @@ class _Baseline:
   def gap(self, x: np.ndarray) -> np.ndarray:
     return self.sampler.per_array(x - self.whole)
 
-  def measure(self, *probes: Callable[[int], np.ndarray]) -> None:
-    """Measures the rounding error. `probe(n)` repeats each example n times.
+  def measure(
+      self, once: np.ndarray, twice: np.ndarray, thrice: np.ndarray) -> None:
+    """Measures the rounding error, from results with each example repeated.
 
     That leaves a mean as it was, except that thirds round differently.
     """
     scale, per_array = self.scale, self.sampler.per_array
-    for probe in probes:
-      once = probe(1)
-      twice, thrice = probe(2) - once, probe(3) - once
-      size = max(self.gap(once).sum(), scale.sum())
-
-      # A sum grows as n, and a penalty's share falls as 1 / n. Take that out.
-      error = np.maximum(np.abs(twice), np.abs(thrice))
-      left = min(thrice - 2 * twice, thrice - 4 / 3 * twice, key=_total)
-      error = np.abs(left) if _total(left) < _total(error) / 30 else error
-      # Doubling is nearly exact. A large change from it, as dropout makes, is
-      # not rounding.
-      if min(per_array(error).sum(), per_array(twice).sum()) >= _MOST_PASSED * size:
-        continue
-
-      # Where the true gradient is zero, Adam makes a full step of rounding.
-      own = per_array(error) * scale.sum() / size
-      only_rounding = own > scale * max(30 * own.sum() / scale.sum(), 1 / 30)
-      typical = own[~only_rounding].sum() / scale.sum()
-      self.noise = np.max(
-          [self.noise, own, scale * typical, scale * only_rounding], axis=0)
-      self.jump = max(self.jump, error.max())
-      self.coarse |= typical > _COARSE
-
+    twice, thrice = twice - once, thrice - once
+    size = max(self.gap(once).sum(), scale.sum())
     # A grid that is coarser than bfloat16's excuses no more than bfloat16's.
-    self.floor += np.minimum(2 * self.grid, scale / 2**7)
+    self.steps = np.minimum(2 * self.grid, scale / 2**7)
+
+    # A sum grows as n, and a penalty's share falls as 1 / n. Take that out.
+    error = np.maximum(np.abs(twice), np.abs(thrice))
+    left = min(thrice - 2 * twice, thrice - 4 / 3 * twice, key=_total)
+    error = np.abs(left) if _total(left) < _total(error) / 30 else error
+    if min(per_array(x).sum() for x in (error, twice)) >= _MOST_PASSED * size:
+      return  # Doubling is nearly exact, so this is no rounding. Dropout, say.
+
+    # Where the true gradient is zero, Adam makes a full step of rounding.
+    own = per_array(error) * scale.sum() / size
+    only_rounding = own > scale * max(30 * own.sum() / scale.sum(), 1 / 30)
+    typical = own[~only_rounding].sum() / scale.sum()
+    self.noise = np.max(
+        [self.noise, own, scale * typical, scale * only_rounding], axis=0)
+    error[np.repeat(only_rounding, self.sampler.counts)] = 0
+    self.jump = max(self.jump, error.max())
+    self.coarse |= typical > FLOAT32 / 10
 
   def limit(self, margin: float) -> np.ndarray:
     # A small array may have a number or two that round the other way by chance.
-    return self.floor + margin * (self.noise + self.jump / 2)
+    return self.floor + self.steps + margin * (self.noise + self.jump / 2)
 
   def passes(self, x: np.ndarray, slack: float = 1) -> bool:
     gap = self.gap(x)
@@ -330,8 +298,8 @@ class _Baseline:
     if not self.coarse:
       return bool((gap > limit).any())
     gross = self.scale * (_GROSS + 8 / self.sampler.counts)
-    return bool((gap > np.maximum(limit, gross)).any() or
-                gap.sum() > max(_GROSS * self.scale.sum(), 3 * self.noise.sum()))
+    in_all = max(_GROSS * self.scale.sum(), 3 * self.noise.sum())
+    return bool((gap > np.maximum(limit, gross)).any() or gap.sum() > in_all)
 
   def is_random(self, x: np.ndarray, again: np.ndarray) -> bool:
     # A GPU may add in another order on each call, which is only rounding.
@@ -369,7 +337,7 @@ def _listed(items: Any, most: int = 8) -> str:
 
 
 def _stages(count: int, micro_batch_size: int, k: int) -> list[tuple]:
-  """Lists each comparison's cause, its examples' positions, and their name."""
+  """Lists each comparison's cause, and its examples' positions."""
   size = micro_batch_size * k
   updates = min(count // size, 3)
   first = np.arange(updates * size)
@@ -379,18 +347,14 @@ def _stages(count: int, micro_batch_size: int, k: int) -> list[tuple]:
   # The data's own remainder, if it has one, is what the loop will meet.
   part = count % size or micro_batch_size * (k // 2)
   short = np.arange(size * min((count - part) // size, 2) + part)
-  return [('first_update', first[:size], 'the start of'),
-          ('first_update', spread[:size], 'all over'),
-          ('later_updates', first, 'the start of'),
-          ('later_updates', spread, 'all over'),
-          ('remainder', short, 'the start of')]
+  return [('first_update', first[:size]), ('first_update', spread[:size]),
+          ('later_updates', first), ('later_updates', spread),
+          ('remainder', short)]
 
 
-def _judge_training(
-    run: Callable, count: int, micro_batch_size: int, k: int
-) -> Verdict:
+def _judge_training(run: Callable, count: int, micro: int, k: int) -> Verdict:
   """Compares a whole loop with the large batch, on ever more of the data."""
-  size, stages = micro_batch_size * k, _stages(count, micro_batch_size, k)
+  size, stages = micro * k, _stages(count, micro, k)
   a, b = np.split(np.arange(2 * size), 2)
   sampler = _Sampler(run(a))
 
@@ -398,19 +362,14 @@ def _judge_training(
     result = run(np.concatenate(parts))
     return sampler.read(result, "Can't tell: at k = 1 the result")
 
-  def repeated(examples: np.ndarray, updates: int, n: int) -> np.ndarray:
-    batch_size = n * micro_batch_size
-    positions = np.resize(examples, updates * batch_size)
-    return sampler.read(run(positions, batch_size))
-
-  wholes = [sampler.first, *(large(x) for _, x, _ in stages[1:]), large(b)]
+  wholes = [sampler.first, *(large(x) for _, x in stages[1:]), large(b)]
   if all(np.array_equal(x, sampler.first) for x in wholes):
     return Verdict('unknown', _MOTIONLESS)
 
   worst, doubt = 0.0, None
-  for (cause, positions, where), whole in zip(stages, wholes, strict=False):
-    base = _Baseline(sampler, whole, wholes)
-    accumulated = functools.partial(run, positions, micro_batch_size, k)
+  for (cause, positions), whole in zip(stages, wholes, strict=False):
+    base = _Baseline(sampler, wholes, whole)
+    accumulated = functools.partial(run, positions, micro, k)
     split = sampler.read(accumulated(), f'Fail: at k = {k} the result')
     difference = float(base.gap(split).sum() / base.scale.sum())
     worst = max(worst, difference)
@@ -421,13 +380,14 @@ def _judge_training(
         base.is_random(split, sampler.read(accumulated()))):
       return Verdict('random', _RANDOM, difference)
     # Over several updates, only copies of one example survive a shuffle.
-    base.measure(functools.partial(repeated, a[:micro_batch_size], 1),
-                 functools.partial(repeated, b[:micro_batch_size], 1),
-                 functools.partial(repeated, a[:1], 3))
+    for examples, updates in (a[:micro], 1), (b[:micro], 1), (a[:1], 3):
+      base.measure(*(
+          sampler.read(run(np.resize(examples, updates * n * micro), n * micro))
+          for n in (1, 2, 3)))
 
-    seen = (f'after {len(positions)} examples from {where} the data, in '
-            f'updates of {size}, the weights at k = {k} differ from the large '
-            f"batch's by {difference:.2g} of what other data moves them. ")
+    seen = (f'after {len(positions)} examples, in updates of {size}, the '
+            f"weights at k = {k} differ from the large batch's by "
+            f'{difference:.2g} of what other data moves them. ')
     if base.fails(split):
       text = f'Fail: {seen}{base.names(split)}{_STAGES[cause]}'
       return Verdict(cause, text, difference)
@@ -475,34 +435,30 @@ def _never_cleared(
 
 
 class _Update:
-  """One update's result, whole and split, and the search for their difference.
+  """One update's result, whole and split, and the search for their gap."""
 
-  Attributes:
-    others: results for other batches of the same size, which is compiled.
-    like_weights: whether those, and the loop's, are all near the whole batch's.
-  """
-
-  def __init__(self, run: Run, groups: list[np.ndarray], alike: bool) -> None:
+  def __init__(
+      self, run: Callable, groups: list[np.ndarray], alike: bool) -> None:
     self.run, self.groups, self.k = run, groups, len(groups)
     self.everything = np.concatenate(groups)
-    self.sampler = sampler = _Sampler(run([self.everything]))
+    self.sampler = sampler = _Sampler(run(self.everything))
     self.whole = whole = sampler.first
     if not whole.any():
       raise _NoComparison("Can't tell: the result has only zeros. " + _RETURN)
-    self.split = sampler.read(run(groups), f'Fail: at k = {self.k} the result')
+    self.split = sampler.read(run(*groups), f'Fail: at k = {self.k} the result')
 
-    # Padding alone may give NaNs, which must not count as a change.
+    # Other batches of the same size. Padding alone may give NaNs; ignore those.
     self.others = others = [
-        sampler.read(run([np.resize(x, len(self.everything))]), fill=whole)
+        sampler.read(run(np.resize(x, len(self.everything))), fill=whole)
         for x in (groups[0], groups[-1], groups[0][:1])]
     distances = [sampler.distance(x, whole) for x in (self.split, *others)]
+    # Unlike gradients, new weights are nearly the same for any examples.
     self.difference, self.like_weights = distances[0], max(distances[:3]) < 0.1
 
     # Equal examples give equal results, and so may a single clipped number.
     pinned = max(distances[1:]) < 1e-6 and len(whole) == 1
-    self.base = _Baseline(
-        sampler, whole, [0 * whole] if alike or pinned else others,
-        most=sampler.per_array(whole))
+    self.base = _Baseline(sampler, [0 * whole] if alike or pinned else others,
+                          whole, most=sampler.per_array(whole))
 
     # Without a limit on the norm, fewer examples would give a larger gradient.
     growth = max(sampler.norms[2:]) / sampler.norms[0]
@@ -510,10 +466,7 @@ class _Update:
         pinned or not self.like_weights)
 
   def call(self, *groups: np.ndarray) -> np.ndarray:
-    return self.sampler.read(self.run(groups))
-
-  def repeated(self, group: np.ndarray, n: int) -> np.ndarray:
-    return self.call(np.tile(group, n))
+    return self.sampler.read(self.run(*groups))
 
   def judge(self, reference: Any) -> Verdict:
     base, split, difference = self.base, self.split, self.difference
@@ -528,21 +481,20 @@ class _Update:
                     base.is_random(split, self.call(*self.groups))):
       return Verdict('random', _RANDOM, difference)
     if (changed or not base.passes(truth)) and base.scale.any():
-      base.measure(*(functools.partial(self.repeated, group)
-                     for group in (self.groups[0], self.groups[-1])))
+      for group in self.groups[0], self.groups[-1]:
+        base.measure(*(self.call(np.tile(group, n)) for n in (1, 2, 3)))
     if changed and (fault := self.fault()) is not None:
       return fault
 
     # A reference may be more precise in its forward pass too, hence the slack.
     if not base.passes(truth, slack=3):
       return self.against(truth)
-    return Verdict(None, ''.join([
-        f'Pass: k = {self.k} makes no difference ',
-        "beyond this loop's rounding " if changed else '',
-        f'({difference:.0e} of the result). ',
-        '' if reference is None else 'It matches the reference. ',
-        _CLIPPED if self.clipped else '', _CAVEAT,
-        _NO_REFERENCE if reference is None else '']), difference)
+    beyond = " beyond this loop's rounding" * changed
+    return Verdict(None, (
+        f'Pass: k = {self.k} makes no difference{beyond} ({difference:.0e} of '
+        f'the result). {_CLIPPED * self.clipped}{_CAVEAT} '
+        + (_NO_REFERENCE if reference is None else 'It matches the reference.')
+    ), difference)
 
   def fault(self) -> Verdict | None:
     """Explains a difference, or returns None if it is rounding."""
@@ -550,82 +502,79 @@ class _Update:
     differing = base.gap(split) > base.limit(_PASS)
     arrays = differing if differing.any() else ~differing
     fit = _Fit(self, arrays)
-    gap, scale, rounding, grid = (x[arrays].sum() for x in (
-        base.gap(split), base.scale, base.floor + _PASS * base.noise,
-        base.grid * fit.has_enough_numbers))
+    gap, scale, rounding = (x[arrays].sum() for x in (
+        base.gap(split), base.scale, base.limit(_PASS)))
+    grid = base.grid[arrays].sum() * fit.is_sure
+
+    # Adam's first step gives all numbers one size, and rounding flips signs.
+    sizes = np.abs(self.whole[self.whole != 0])
+    one_size = np.sum(sizes > 0.995 * sizes.max()) > 2 + len(sizes) / 20
+    base.coarse |= one_size and not self.like_weights
 
     # Rounding is noise, which a fit to many numbers would not explain. But it
     # does explain a divisor that was rounded to bfloat16, by less than 1%.
     misfit = max(fit.right_misfit, fit.used_misfit)
-    explained = fit.has_enough_numbers and gap > max(4 * misfit, scale / 100)
+    explained = fit.is_sure and gap > max(4 * misfit, scale / 100)
     seen = f'k = {self.k} changes the result by {difference:.2g} of its size. '
-    # Adam's first step shows rounding only as a few flipped signs.
-    change = split - self.whole
-    base.coarse |= len(change) > 16 and (
-        _total(change)**2 < (change @ change) * (2 + len(change) / 50))
     if not (explained or base.fails(split)):
+      text = f"Can't tell: {seen}{_ROUNDING} {_RETURN}"
       return None if base.passes(split) else Verdict(
-          'rounding', f"Can't tell: {seen}{_ROUNDING}", difference)
+          'rounding', text, difference)
 
     seen = f'Fail: {seen}{base.names(split)}'
     tolerance = min(rounding + grid, gap / 4, scale / 10)
-    few = not fit.has_enough_numbers
-    if misfit <= tolerance and not (few and self.like_weights):
+    if misfit <= tolerance and (fit.is_sure or not self.like_weights):
       return Verdict('weighting', seen + _weighting(fit.right, fit.used),
                      difference, fit.right.tolist(), fit.used.tolist())
 
-    # These would bend the fit as coupled examples do.
-    bent = (self.like_weights or (few and self.clipped) or
-            grid > max(fit.right_misfit, scale / 100))
-    if not bent and fit.is_coupled(tolerance):
-      return Verdict('coupled', seen + _COUPLED + _FEW * few, difference)
+    # These would spoil the fit just as coupled examples do.
+    distorted = (self.like_weights or (self.clipped and not fit.is_sure) or
+                 one_size or grid > max(fit.right_misfit, scale / 100))
+    if not distorted and fit.is_coupled(tolerance):
+      return Verdict('coupled', seen + _COUPLED, difference)
     return Verdict('unknown', seen + _NO_WEIGHTING, difference)
 
   def against(self, truth: np.ndarray) -> Verdict:
     """Reports a difference from the reference that is the same at every k."""
     distance = self.sampler.distance
     difference = distance(self.split, truth)
-    factor = self.split @ truth / (truth @ truth or math.inf)
-    seen = (f'at any k, the result differs from the reference by '
-            f'{difference:.2g} of its size. ')
+    seen = f'the result differs from the reference by {difference:.2g}. '
     if not self.base.fails(truth):
       return Verdict('rounding', f"Can't tell: {seen}{_ROUNDING}", difference)
 
-    advice = 'Compare their losses, masks and weights.'
+    factor = self.split @ truth / (truth @ truth or math.inf)
     if factor and distance(factor * truth, self.split) < difference / 10:
-      seen = f'at any k, the result is {factor:.3g} times the reference. '
-      advice = ('Divide once, by the number of terms in the loss. Look too for '
-                'a learning rate or sign that only one of them has.')
-    text = f'Fail: {seen}{self.base.names(truth)}{advice}'
-    return Verdict('unknown', text, difference)
+      seen = f'the result is {factor:.3g} times the reference. '
+    seen += self.base.names(truth)
+    return Verdict('unknown', f'Fail: {seen}{_AT_ANY_K}', difference)
 
 
 class _Fit:
   """The weights that make up the whole batch's gradient, and the loop's.
 
   Each should be a weighted sum of the micro-batches' own gradients, `pieces`.
-  A least-squares fit finds both sets of weights.
+  A least-squares fit finds both sets of weights. With few numbers, any sum
+  would fit, and `is_sure` is false.
   """
 
   def __init__(self, update: _Update, arrays: np.ndarray) -> None:
     groups, k, sampler = update.groups, update.k, update.sampler
     sample = np.flatnonzero(np.repeat(arrays, sampler.counts))
-    if len(sample) > (most := max(2**20 // k, 8 * k)):
+    if len(sample) > (most := max(2**20 // k**2, 8 * k)):
       sample = np.random.default_rng(0).choice(sample, most)
     self.update, self.sample = update, sample
     self.count = (sampler.counts * sampler.strides)[arrays].sum()
 
     self.pieces = pieces = np.stack([self.call(x) for x in groups], axis=1)
-    self.whole, split = update.whole[sample], update.split[sample]
-    right, used = [(pieces, self.whole)], [(pieces, split)]
+    whole, split = update.whole[sample], update.split[sample]
+    self.whole, right, used = whole, [(pieces, whole)], [(pieces, split)]
 
     # Returned weights are all nearly equal, so the rank is that of the gaps.
     real = pieces[:, pieces.any(axis=0)]
     gaps = real[:, 1:] - real[:, :1]
     rank = gaps.size and np.linalg.matrix_rank(gaps, 1e-4 * np.abs(gaps).max())
-    self.has_enough_numbers = (
-        rank == gaps.shape[1] < np.count_nonzero(pieces.any(axis=1)) - 2)
-    if not self.has_enough_numbers:  # Anything would fit, so add equations.
+    self.is_sure = rank == gaps.shape[1] < pieces.any(axis=1).sum() - 2
+    if not self.is_sure:  # Add equations.
       right += self.repeating()
       # The loop's weights go with the places, so change who stands where.
       for order in np.arange(k), np.arange(k)[::-1]:
@@ -635,8 +584,7 @@ class _Fit:
     self.right, self.right_misfit = self.solve(right)
     self.used, misfit = self.solve(used)
     # A result that is k times too large rounds k times as much.
-    excess = _total(split) / (_total(self.whole) or 1)
-    self.used_misfit = misfit / max(1, excess)
+    self.used_misfit = misfit / max(1, _total(split) / (_total(whole) or 1))
 
   def call(self, *groups: np.ndarray) -> np.ndarray:
     return self.update.call(*groups)[self.sample]
@@ -660,41 +608,38 @@ class _Fit:
   def is_coupled(self, tolerance: float) -> bool:
     """Whether an example's share depends on the batch around it."""
     misfit = self.right_misfit
-    if self.has_enough_numbers:
+    if self.is_sure:
       # A repeated micro-batch brings in any term that ignores the examples.
       basis = np.column_stack([self.pieces, self.update.others[0][self.sample]])
       _, misfit = self.solve([(basis, self.whole)])
-    if misfit <= tolerance:
-      return False
 
-    # If the loop's result is a weighted sum, nothing bends the gradient on its
-    # way out, so the misfit comes from the loss. So it does if order matters.
+    # The loss is to blame if the loop gives a weighted sum, or order matters.
     rolled = self.call(np.roll(self.update.everything, 1)) - self.whole
-    return (self.used_misfit < min(tolerance, misfit / 4) or
-            np.abs(rolled).mean() * self.count > max(tolerance, misfit / 4))
+    return misfit > tolerance and (
+        self.used_misfit < min(tolerance, misfit / 4) or
+        np.abs(rolled).mean() * self.count > max(tolerance, misfit / 4))
 
 
 def _weighting(right: np.ndarray, used: np.ndarray) -> str:
   """Shows both sets of weights, and says what to change."""
-  should, does = right.sum(), used.sum()
-  counted = used[right > 1e-2 * right.max()]
-  is_sum = np.allclose(right[right > 1e-2 * right.max()], 1, atol=0.05)
+  should, does, counted = right.sum(), used.sum(), right > 1e-2 * right.max()
+  is_sum = np.allclose(right[counted], 1, atol=0.05)
 
-  if (np.abs(counted) < 1e-2 * np.abs(used).max()).any():
+  if (np.abs(used[counted]) < 1e-2 * np.abs(used).max()).any():
     advice = 'Some are lost. See if the accumulator is cleared too early.'
   elif should > 1.02 and not is_sum:
-    advice = _RESCALED
+    advice = ('Those add up to more than 1, as if the gradients were clipped. '
+              'Check again without clipping, which can hide a mean of means.')
   elif should < 0.9:
     advice = ('Those add up to less than 1, so even at k = 1 something is '
-              'divided twice. Sum the loss, and divide by the count once.')
-  elif np.allclose(counted, 1, atol=0.02) and not is_sum:
+              'divided twice. The loss may be a mean where a sum is due.')
+  elif np.allclose(used[counted], 1, atol=0.02) and not is_sum:
     advice = 'Divide the sum by the count.'
   elif abs(does / should - 1) > 0.02:
     advice = (f'In all, yours are {does / should:.3g} times those. Look for a '
               'divisor or a rate that depends on k or on the micro-step.')
   else:
-    advice = ('A mean of means ignores the counts. Sum the loss, sum the '
-              'count, and divide once.')
+    advice = 'Sum the loss, sum the count, and divide once: no mean of means.'
 
   equal = np.allclose(right, right[0], rtol=5e-3)
   due = f'{_listed(right[:1])} each' if equal else _listed(right)
@@ -709,15 +654,17 @@ _TRAINING_CAVEAT = (
     "A few updates can't show that a long schedule counts micro-steps: check "
     'with one that is ten updates long. A missing zero_grad() shows only with '
     f'plain SGD, a small rate and no shuffle. {_CAVEAT}')
-_NO_REFERENCE = ' An error that is the same at every k needs reference=.'
-_RETURN = 'Return the gradient, or after minus before from SGD at a rate of 1.'
+_NO_REFERENCE = 'An error that is the same at every k needs reference=.'
+_RETURN = 'Return the gradient, or after minus before at a rate such as 1.'
+_AT_ANY_K = (
+    'It is the same at any k. Compare the losses, the masks, the divisors, and '
+    'any learning rate or sign.')
 _CLIPPED = (
     'But fewer examples give a result of the same norm, so it seems to be '
-    'clipped or normalised. That hides a gradient that is k times too large: '
-    'check again without it. ')
+    'clipped. That hides a gradient that is k times too large. ')
 _ROUNDING = (
     "This loop's rounding could explain that. Check again in float32, at the "
-    'highest matmul precision, with plain SGD at a rate such as 0.1.')
+    'highest matmul precision, with plain SGD.')
 _RANDOM = (
     "Can't tell: two calls with the same input differ. Turn dropout off, as "
     'model.eval() does, seed any shuffle, and start each call with new '
@@ -728,31 +675,25 @@ _MOTIONLESS = (
     'are returned, or the loop ignores the data it is given.')
 _NO_WEIGHTING = (
     'No weighting of the micro-batches explains it. If the result is not a '
-    'gradient, return after minus before from plain SGD at a rate of 1, or use '
+    'gradient, return after minus before from plain SGD, or use '
     'check_training. If it is, look for something done per micro-step that '
     'belongs to the update: a penalty, weight decay or clipping.')
 _COUPLED = (
-    "The whole batch's gradient is no weighted sum of its micro-batches', so "
-    "an example's share depends on the batch around it. Possible causes: "
-    'BatchNorm (use GroupNorm or LayerNorm); a loss that compares examples, '
-    'such as a contrastive one; or dropout, whose masks depend on the split '
-    'and do no harm (check again after model.eval()).')
-_FEW = ' With so few numbers, clipping or Adam would look the same.'
-_RESCALED = (
-    'Those add up to more than 1, as if the gradients were clipped or '
-    'normalised. That belongs after the last micro-step. If it is there, check '
-    'again without it: it hides a mean of means or a wrong divisor.')
+    "The whole batch's gradient is no weighted sum of its micro-batches'. "
+    'Possible causes: BatchNorm (use GroupNorm or LayerNorm); a loss that '
+    'compares examples, such as a contrastive one; clipping each micro-batch; '
+    'or dropout, which does no harm (check again after model.eval()).')
 _STAGES = {
     'first_update': (
         'That is the first update. Possible causes: a mean of means or a wrong '
         'divisor; clipping or a schedule that acts per micro-step; BatchNorm; '
         'dropout. `check` tells more.'),
     'later_updates': (
-        'The first update agreed. Possible causes: an accumulator that is '
-        'never cleared; a schedule or average that counts micro-steps; a '
+        'The first update did not fail. Possible causes: an accumulator that '
+        'is never cleared; a schedule or average that counts micro-steps; a '
         'shuffle that depends on the batch size; or a wrong weighting that '
         'Adam, clipping, a warm-up or equal counts hid at first.'),
     'remainder': (
-        'The full updates agreed, and the last is short. Possible causes: it '
-        'is dropped; it is divided by k; or a short micro-batch in it counts '
-        'as a full one.')}
+        'The full updates did not fail, and the last is short. Possible '
+        'causes: it is dropped; it is divided by k; or a short micro-batch in '
+        'it counts as a full one.')}

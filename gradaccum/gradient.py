@@ -80,19 +80,6 @@ def value_and_grad(
   return accumulate
 
 
-def micro_step(forward: Callable, weights: Any, state: Any, batch: Any) -> Any:
-  """Runs forward and backward. Returns state, (grads, loss, count) and aux."""
-  def summed_loss(weights: Any) -> Any:
-    result, new_state = forward(weights, state, batch)
-    _check_result(result)
-    return result[0], (*result, new_state)
-
-  grads, (loss, count, aux, new) = jax.grad(summed_loss, has_aux=True)(weights)
-  sums = _widen((grads, loss, count))
-  sums = optax.tree.where(count != 0, sums, optax.tree.zeros_like(sums))
-  return optax.tree.where(count != 0, new, state), sums, aux
-
-
 def divide(sums: Any, count: jax.Array) -> Any:
   """Turns sums into means. `x / count` could cost a copy of the weights."""
   scale = jnp.where(count == 0, 0, 1 / jnp.asarray(count, float))
@@ -193,7 +180,7 @@ class Flat:
 
     now, after = dict(nnx.to_flat_state(nnx.state(objects))), []
     for path, old in zip(
-        self.nodes, self.structure.unflatten(arrays), strict=True):
+        self.nodes, jax.tree.unflatten(self.structure, arrays), strict=True):
       new = jax.tree.leaves(now.get(path, old))
       if len(new) != len(jax.tree.leaves(old)):
         raise ValueError(
@@ -215,7 +202,8 @@ class Flat:
     return self.merge(arrays)[0]
 
   def _state(self, arrays: list, only: Any = None) -> Any:
-    nodes = zip(self.nodes, self.structure.unflatten(arrays), strict=True)
+    values = jax.tree.unflatten(self.structure, arrays)
+    nodes = zip(self.nodes, values, strict=True)
     return nnx.from_flat_state(
         {path: x for path, x in nodes if only is None or path in only})
 
@@ -273,7 +261,7 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
 
   def add(seeds: list, grads: list) -> tuple[Any, list]:
     if in_place:
-      return None, _add_in_place(backward, seeds, grads, loss, is_real)
+      return None, _add_in_place(backward, seeds, grads, is_real)
     new = [jnp.where(is_real | jnp.isfinite(x), x, jnp.zeros_like(x))
            for x in _widen(*backward(seeds))]
     return new, optax.tree.add(grads, new)
@@ -290,21 +278,21 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
   return after, is_real, total, aux
 
 
-def _add_in_place(backward: Any, seeds: list, grads: list, loss: Any,
-                  is_real: Any) -> list:
-  """Skips padding if the forward pass saved a NaN, which can't be removed."""
-  def is_finite() -> Any:
-    flags = [jnp.isfinite(x).all() for x in jax.tree.leaves((loss, backward))
-             if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
-    return is_real | (_average(1.0 - jnp.stack(flags).all(), is_real) == 0)
+def _add_in_place(
+    backward: Any, seeds: list, grads: list, is_real: Any) -> list:
+  """Skips padding, since a NaN that has been added can't be taken out again."""
+  def has_gradient() -> Any:  # Of one array only: all would need a copy.
+    size = jnp.abs(min(*backward(seeds), key=jnp.size)).sum()
+    size = _average(size, is_real)
+    return is_real | (jnp.isfinite(size) & (size > 0))
 
   def add(grads: list) -> list:
     refs = [jax.new_ref(x) for x in grads]
     backward.with_refs(refs)(seeds)
     return [jax.freeze(ref) for ref in refs]
 
-  is_safe = lax.cond(is_real, lambda: is_real, is_finite)
-  return lax.cond(is_safe, add, lambda grads: grads, grads)
+  adds = lax.cond(is_real, lambda: is_real, has_gradient)
+  return lax.cond(adds, add, lambda grads: grads, grads)
 
 
 def _has_gradient(x: Any) -> bool:
@@ -424,7 +412,7 @@ def _add(program: _Program, fixed: tuple, arrays: list, total: _Total,
          batch: Any, index: Any) -> Any:
   """Runs micro-step `index`. Returns what it wrote, the new total and aux."""
   consts, params = fixed  # No micro-step sees the weights that another wrote.
-  keys = {i: fold_key(arrays[i], index) for i in program.keys}
+  keys = {i: _fold_key(arrays[i], index) for i in program.keys}
   inputs = jax.tree.leaves((_replace(arrays, params | keys), total, batch))
   after, is_real, total, aux = program.outputs.unflatten(
       jax.core.eval_jaxpr(program.jaxpr, consts, *inputs))
@@ -435,10 +423,10 @@ def _add(program: _Program, fixed: tuple, arrays: list, total: _Total,
   return written, total, aux
 
 
-def fold_key(key: Any, index: Any) -> Any:
+def _fold_key(key: Any, index: Any) -> Any:
   """Returns the key of micro-step `index`. The first gets `key` itself."""
   if key.ndim > (0 if _is_key(key) else 1):
-    return jax.vmap(fold_key, (0, None))(key, index)
+    return jax.vmap(_fold_key, (0, None))(key, index)
   # Negative, since `fold_in(key, 1)` equals `split(key)[1]`, which may be used.
   return jnp.where(index == 0, key, jax.random.fold_in(key, -jnp.int32(index)))
 

@@ -51,7 +51,8 @@ def test_every_update_lowers(stock, name, traced):
     assert 'stablehlo.convolution' in text
 
 
-def test_the_function_and_evaluation_lower(stock):
+def test_the_function_and_evaluation_lower(stock, monkeypatch):
+  monkeypatch.setattr(jax, 'default_backend', lambda: 'gpu')
   for function in train.loss_fn, gradaccum.value_and_grad(train.loss_fn, 2):
     for text in lowered(function, stock, data.blank_batch(8)):
       assert 'convolution' in text

@@ -1,5 +1,6 @@
 """No broken loop passes and no right one fails, over seeded random models."""
 
+import functools
 import os
 
 import numpy as np
@@ -129,8 +130,9 @@ def test_check(form, rounded):
         assert 'wrong scale' in report.text
         continue
       assert bool(report) == (bug is None), (where, report)
-      assert report.cause in (None, 'weighting', 'unknown'), (where, report)
-      assert 'do that once' not in report.text, where
+      assert report.cause not in ('coupled', 'random'), (where, report)
+      if report.cause == 'rounding':  # Only where the form hides the fault.
+        assert form == 'adam' or form.endswith('1e-06'), (where, report)
       if bug and form in ('gradient', 'move at 1'):
         assert report.cause == 'weighting', (where, report)
 
@@ -179,8 +181,23 @@ def test_check_training(optimizer, rounded):
       report = check_training(
           lambda *args, p=p, bug=bug: train(p, optimizer, bug, *args),
           p.data, p.m, p.k)
-      if (optimizer, rounded, cause) == ('adam', bfloat16, 'first_update'):
-        # Adam's first move shows only signs, and bfloat16 flips a few of those.
-        assert report.cause in (cause, 'later_updates'), (seed, bug, report)
-      else:
-        assert report.cause == cause, (seed, bug, report)
+      # In bfloat16 only a gross difference fails, and one update may make none.
+      allowed = [cause]
+      if rounded is bfloat16 and cause == 'first_update':
+        allowed.append('later_updates')
+      if rounded is bfloat16 and bug in (None, 'one array', 'remainder over k'):
+        allowed.append('rounding')
+      assert report.cause in allowed, (seed, bug, report)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize('optimizer, dtype', [
+    ('AdamW', 'bfloat16'), ('Muon', 'float32'), (None, 'bfloat16')])
+def test_coarse_arithmetic_is_not_blamed_on_a_transformer(optimizer, dtype):
+  verdicts = pytest.importorskip('benchmarks.verdicts')
+  judge = verdicts.check
+  if optimizer:
+    judge = functools.partial(verdicts.check_training, optimizer)
+  for seed in range(4):
+    assert judge('right', dtype, seed).cause in (None, 'rounding')
+    assert judge('last only', dtype, seed).text.startswith('Fail: ')

@@ -1,5 +1,6 @@
 """The checks, on loops that are right and on loops with a known mistake."""
 
+import functools
 import shutil
 import tracemalloc
 
@@ -13,7 +14,6 @@ from pytest import approx
 
 from gradaccum import check
 from gradaccum import check_training
-from gradaccum import checks
 import helpers
 
 RNG = np.random.default_rng(0)
@@ -63,9 +63,9 @@ def test_equal_counts_hide_a_mean_of_means():
 
 @pytest.mark.parametrize('loop, used, remedy', [
     (lambda b, k: sum(means(b, k)), [1] * 4, 'Divide the sum by the count.'),
-    (lambda b, k: sum(means(b, k)) / k**2, [1 / 16] * 4, 'too often'),
+    (lambda b, k: sum(means(b, k)) / k**2, [1 / 16] * 4, '0.25 times those'),
     (mean_of_means, [0.25] * 4, 'mean of means'),
-    (lambda b, k: means(b, k)[-1], [0, 0, 0, 1], 'only 1 of 4'),
+    (lambda b, k: means(b, k)[-1], [0, 0, 0, 1], 'Some are lost'),
     (lambda b, k: means(b, k)[-1] / k, [0, 0, 0, 0.25], 'cleared too early')])
 def test_wrong_weights_are_named(loop, used, remedy):
   report = check(loop, UNEVEN, 4)
@@ -77,8 +77,9 @@ def test_wrong_weights_are_named(loop, used, remedy):
 
 def test_the_sentence():
   assert check(lambda b, k: sum(means(b, k)), EVEN, 4).text == (
-      'Your loop weights the 4 micro-batches 1, 1, 1, 1. The whole batch '
-      'weights them 0.25 each. Divide the sum by the count.')
+      'Fail: k = 4 changes the result by 3 of its size. Your loop weights the '
+      '4 micro-batches 1, 1, 1, 1. The whole batch weights them 0.25 each. '
+      'Divide the sum by the count.')
 
 
 def test_a_slight_mean_of_means_is_not_taken_for_rounding():
@@ -246,7 +247,7 @@ def test_adams_first_move_hides_the_cause():
 
   report = check(loop, UNEVEN, 4)
   assert report.cause == 'unknown'
-  assert 'plain SGD, or check_training' in report.text
+  assert 'plain SGD, or use check_training' in report.text
 
 
 def test_clipping_once_at_the_end_is_not_blamed():
@@ -395,16 +396,70 @@ def test_training_that_tests_nothing_is_refused(size, k):
     check_training(one_weight_loop(), X, size, k)
 
 
-@pytest.mark.parametrize('k', [2, 16])
-def test_the_search_for_a_cause_takes_the_memory_that_it_asks_for(k):
-  x = np.random.default_rng(0).normal(size=(2 * k, 20_000)).astype('f')
+@pytest.mark.parametrize('momentum', [0.995, 0.999])
+@pytest.mark.parametrize('data', [np.arange(1., 13), X[:12, 0]])
+def test_a_high_momentum_is_not_blamed(momentum, data):
+  report = check_training(one_weight_loop(momentum=momentum), data, 1, 4)
+  assert report.cause in (None, 'unknown') and 'Fail' not in report.text
 
-  def run(groups):
-    return sum(np.tanh(x[g[:2 * k]].mean(0)) for g in groups) / len(groups)
+
+def test_a_pass_says_what_a_few_updates_cannot_show():
+  train = one_weight_loop('schedule', rate=lambda step: 1 - step / 1e9)
+  report = check_training(train, np.arange(1., 13), 1, 4)
+  assert report.text.startswith('Pass: ')
+  assert 'long schedule' in report.text and 'zero_grad' in report.text
+
+
+def token_mean(sentences):
+  return np.concatenate(sentences).mean(0)
+
+
+def test_a_mean_of_means_fails_on_data_sorted_by_length():
+  lengths = np.repeat([1, 2, 5, 9], 24)
+  data = [RNG.normal(size=(n, 12)) for n in lengths]
+
+  def train(data, size, k, pool):
+    w = 0
+    for i in range(0, len(data), size * k):
+      batches = [data[j:j + size] for j in range(i, len(data), size)]
+      w = w / 2 + pool(batches[:k])
+    return w
+
+  wrong = functools.partial(
+      train, pool=lambda batches: np.mean([*map(token_mean, batches)], 0))
+  right = functools.partial(
+      train, pool=lambda batches: token_mean(sum(batches, [])))
+  assert check_training(wrong, data, 2, 4).cause == 'first_update'
+  assert check_training(right, data, 2, 4)
+
+
+@pytest.mark.parametrize('lengths', [[1, 5, 2, 7, 3, 3, 8, 1], [6] * 8])
+def test_a_list_holds_examples(lengths):
+  sentences = [RNG.normal(size=(n, 12)) for n in lengths]
+
+  def loop(batch, k):
+    size = len(batch) // k
+    return np.mean([token_mean(batch[i:i + size])
+                    for i in range(0, len(batch), size)], 0)
+
+  cause = 'weighting' if len(set(lengths)) > 1 else None
+  assert check(loop, sentences, 4).cause == cause
+
+
+def test_a_list_of_inputs_and_labels_is_a_pytree():
+  assert check(mean_of_means, list(UNEVEN), 4).cause == 'weighting'
+
+
+@pytest.mark.parametrize('k', [2, 16])
+def test_the_search_for_a_cause_takes_a_few_copies_of_the_weights(k):
+  x = np.random.default_rng(0).normal(size=(4, 8, 2**19)).astype('f')
+
+  def loop(ids, k):
+    return [sum(np.tanh(array[g % 8].mean(0)) for g in np.split(ids, k))
+            for array in x]
 
   tracemalloc.start()
-  verdict = checks.diagnose(run, np.split(np.arange(2 * k), k))
+  assert not check(loop, np.arange(k), k)
   _, peak = tracemalloc.get_traced_memory()
   tracemalloc.stop()
-  assert not verdict
-  assert 0.5 < peak / checks.bytes_to_diagnose(20_000, k) < 1.1
+  assert peak < 8 * x[:, 0].nbytes + k * x[0, 0].nbytes  # The latter is `loop`.

@@ -2,6 +2,7 @@
 
 import collections
 import shutil
+import warnings
 
 from flax import linen
 from flax import nnx
@@ -14,6 +15,7 @@ import pytest
 from pytest import approx
 
 from gradaccum import gradient
+from gradaccum import quick_conv
 from gradaccum import value_and_grad
 import helpers
 from helpers import gap
@@ -145,6 +147,104 @@ def test_stock_dropout_draws_a_new_mask_each_time(scanned, rngs_as_argument):
 
   assert masks(0) == masks(0)
   assert len({*masks(0), *masks(1)}) == 16
+
+
+@both_ways
+@pytest.mark.parametrize('jit', [jax.jit, lambda f: f])
+@pytest.mark.parametrize('create', [jax.random.key, jax.random.PRNGKey])
+def test_a_key_among_the_arguments_gives_new_draws(scanned, jit, create):
+  dropout = linen.Dropout(0.5, deterministic=False)
+
+  def loss_fn(w, x, rngs):
+    y = dropout.apply({}, x, rngs=rngs)
+    return (w * y).sum(), 1, y != 0
+
+  @jit
+  def masks(key):
+    return accumulate(
+        scanned, loss_fn, 4, 1.0, np.ones((4, 64), 'f'), {'dropout': key})[0][1]
+
+  drawn = [np.array(x).tobytes() for s in (0, 1, 0) for x in masks(create(s))]
+  assert len(set(drawn)) == 8 and drawn[:4] == drawn[8:]
+
+
+@both_ways
+def test_a_closed_over_key_and_other_integers_stay_as_they_are(scanned):
+  key, pair = jax.random.key(0), np.uint32([3, 4])
+
+  def loss_fn(w, x, pair):
+    return w * x.sum(), 1, (jax.random.normal(key), pair)
+
+  (_, (draws, pairs)), _ = accumulate(scanned, loss_fn, 2, 1.0, X, pair)
+  assert draws[0] == draws[1] and pairs.tolist() == [[3, 4]] * 2
+
+
+@both_ways
+def test_a_variable_among_the_arguments_carries_any_state(scanned):
+  def loss_fn(w, x, state):
+    state.set_value({'mean': 0.9 * state.get_value()['mean'] + 0.1 * x.mean()})
+    return plain_loss(w, x)
+
+  state = nnx.Variable({'mean': jnp.zeros(())})
+  if not hasattr(state, 'get_value'):
+    pytest.skip('This Flax has only `.value`.')
+  accumulate(scanned, loss_fn, 2, 1.0, np.float32([0, 2, 10, 12]), state)
+  assert state.get_value()['mean'] == approx(1.19)
+
+
+def test_a_stock_convolution_in_a_scan_warns_on_a_cpu():
+  if jax.default_backend() != 'cpu':
+    pytest.skip('Only a CPU is slow at it.')
+  stock, quick = (nnx.Conv(1, 2, (3,), rngs=nnx.Rngs(0), **options)
+                  for options in ({}, {'conv_general_dilated': quick_conv}))
+  with pytest.warns(RuntimeWarning, match='quick_conv'):
+    value_and_grad(squares, 2)(stock, X[..., None])
+
+  with warnings.catch_warnings(action='error'):
+    value_and_grad(squares, 2)(quick, X[..., None])
+    value_and_grad(squares, 1)(stock, X[..., None])
+    value_and_grad(squares)(stock, [X[..., None]])
+
+
+def test_fp8_state_is_refused():
+  weights = {'w': 1.0, '_overwrite_with_gradient': {'scale': 1.0}}
+  with pytest.raises(ValueError, match='FP8'):
+    value_and_grad(lambda m, g: plain_loss(m['w'], g), 2)(weights, X)
+
+
+def test_one_micro_batch_takes_no_loop():
+  programs = [jax.jit(value_and_grad(plain_loss, k)).lower(1.0, X).as_text()
+              for k in (1, 2)]
+  assert ['while' in text for text in programs] == [False, True]
+
+
+def test_mixed_precision_costs_one_copy_of_the_weights(monkeypatch):
+  weights = [jnp.zeros((256, 256))] * 8
+  tx, x = optax.adamw(0.1), np.ones((32, 256), jnp.bfloat16)
+
+  def loss_fn(weights, x):
+    for w in weights:
+      x = jnp.tanh(x @ w.astype(x.dtype))
+    return x.astype('float32').sum(), len(x), ()
+
+  def scan(weights, x):
+    return value_and_grad(loss_fn, 8)(weights, x)[1]
+
+  def copies(gradient, x):
+    def update(state, x):
+      change, moments = tx.update(gradient(state[0], x), *state[::-1])
+      return optax.apply_updates(state[0], change), moments
+
+    peak = helpers.xla_peak(update, (weights, tx.init(weights)), x)
+    return peak / sum(w.nbytes for w in weights)
+
+  alone = copies(jax.grad(lambda w, x: loss_fn(w, x)[0]), x[:4])
+  ours = copies(scan, x)
+  assert ours < alone + 1.05
+
+  # The control: without the barrier, XLA keeps a cast of every weight.
+  monkeypatch.setattr(gradient, '_keep_in_loop', lambda tree, _: tree)
+  assert copies(scan, x) > ours + 0.1
 
 
 class Adapted(nnx.Module):
@@ -282,7 +382,8 @@ def test_a_loss_without_its_count_is_refused(result):
 @pytest.mark.parametrize('k, superbatch, message', [
     (2, {'x': X, 'scale': 2.0}, r"superbatch\['scale'\].*extra argument"),
     (2, {'x': X, 'table': X[:4]}, r"superbatch\['table'\].*extra argument"),
-    (2, {'x': X, 'keys': np.zeros((2, 2), 'uint32')}, r'split\(key, examples'),
+    (2, {'x': X, 'key': np.zeros(2, 'uint32')}, 'key, is an extra argument'),
+    (2, (np.zeros((8, 4)), np.zeros(4)), 'examples on its first axis.*time'),
     (3, X, 'multiple of k'), (0, X, 'k = 0'),
     (None, X, 'give k'), (None, {'x': X}, 'give k'), (None, (X, X), 'give k'),
     (None, iter([]), 'at least one')])

@@ -1,7 +1,9 @@
 """Wherever `nnx.value_and_grad` is right, `value_and_grad` gives the same."""
 
 import contextlib
+import gc
 import types
+import weakref
 
 from flax import nnx
 from gradient_test import accumulate
@@ -121,9 +123,28 @@ def test_only_a_new_program_is_compiled(scanned):
   assert compiled(second, 3) == (1 if scanned else 2)
 
 
+@both_ways
+@pytest.mark.parametrize('create', [jnp.full, np.full])
+def test_an_array_that_an_inner_jit_closes_over_is_let_go(scanned, create):
+  def run(value):
+    table = create(2**16, value, 'float32')
+    inner = jax.jit(lambda w: (w * table).mean())
+    _, grad = accumulate(
+        scanned, lambda w, g: plain_loss(inner(w), g), 2, 0.0, ONES)
+    assert grad == value
+    return weakref.ref(table)
+
+  tables = [run(value) for value in (1, 2, 3)]
+  jax.clear_caches()
+  gc.collect()
+  assert [table() is None for table in tables] == [True] * 3
+  assert not [x for x in jax.live_arrays() if x.shape == (2**16,)]
+
+
 @pytest.mark.parametrize('send, outer', [
     (lambda x: x, lambda f: f), (lambda x: x, jax.jit),
-    (jax.device_put, lambda f: f)])
+    (jax.device_put, lambda f: f), (jax.device_put, jax.jit),
+    (jnp.asarray, jax.jit)])
 def test_a_loader_may_refill_one_buffer(send, outer):
   size = 2**16
   memory = np.zeros(size + 16, 'f')
@@ -188,9 +209,12 @@ def linear(width=3):
 
 
 def in_turn(loss_fn, model, batches):
-  """One call of Flax's own gradient for each micro-batch."""
+  """Calls Flax's own gradient on each micro-batch, from the same weights."""
   step = nnx.jit(nnx.grad(lambda model, x: loss_fn(model, x)[0]))
-  grads = [step(model, x) for x in batches]
+  weights, grads = jax.tree.map(jnp.copy, nnx.state(model, nnx.Param)), []
+  for x in batches:
+    nnx.update(model, weights)
+    grads.append(step(model, x))
   return jax.tree.map(lambda *xs: sum(xs) / sum(map(len, batches)), *grads)
 
 
@@ -213,7 +237,7 @@ WRITERS = {
 
 @both_ways
 @pytest.mark.parametrize('name', WRITERS)
-def test_writes_are_kept_as_after_k_calls_of_flax(scanned, name):
+def test_state_advances_k_times_and_a_written_weight_once(scanned, name):
   if name.endswith('Norm') and not hasattr(nnx, name):
     pytest.skip(f'This Flax has no {name}.')
   ours, theirs = WRITERS[name](), WRITERS[name]()
@@ -223,6 +247,17 @@ def test_writes_are_kept_as_after_k_calls_of_flax(scanned, name):
   assert gap(grads, in_turn(squares, theirs, np.split(X, 4))) < 2e-6
   assert gap(numbers(ours), numbers(theirs)) < 1e-6
   assert gap(numbers(ours), before) > 0.01
+
+
+@both_ways
+@pytest.mark.parametrize('name', ['by hand', 'in a scan', 'WeightNorm'])
+def test_a_written_weight_gives_the_whole_batchs_result(scanned, name):
+  if name.endswith('Norm') and not hasattr(nnx, name):
+    pytest.skip(f'This Flax has no {name}.')
+  ours, whole = WRITERS[name](), WRITERS[name]()
+  _, grads = accumulate(scanned, squares, 4, ours, X)
+  assert gap(grads, in_turn(squares, whole, [X])) < 2e-6
+  assert gap(numbers(ours), numbers(whole)) < 1e-6
 
 
 @pytest.mark.skipif(not hasattr(nnx, 'set_graph_updates'), reason='Old Flax.')
@@ -237,15 +272,16 @@ def test_writes_are_kept_in_tree_mode(name):
 
 
 @both_ways
-def test_a_frozen_weight_may_be_written_and_padding_writes_nothing(scanned):
+def test_a_frozen_weight_is_written_once_too(scanned):
   def loss_fn(model, count):
-    return model['trained'].w[...] * model['frozen'](1).sum(), count.sum(), ()
+    loss = model['trained'].w[...] * model['frozen'](1).sum()
+    return loss * count.sum(), count.sum(), ()
 
   model = {'trained': helpers.Weight(), 'frozen': Halving()}
-  _, grads = accumulate(scanned, loss_fn, 3, model, np.int32([1, 0, 1]),
+  _, grads = accumulate(scanned, loss_fn, 3, model, np.int32([1, 1, 0]),
                         wrt=nnx.PathContains('trained'))
-  assert grads['trained']['w'][...] == 3 * (0.5 + 0.25) / 2
-  assert model['frozen'].w[0, 0] == 0.25
+  assert grads['trained']['w'][...] == 3 * 0.5
+  assert model['frozen'].w[0, 0] == 0.5
 
 
 @both_ways
@@ -397,6 +433,32 @@ def test_adding_in_place_skips_padding(scanned):
       scanned, helpers.linear_loss, 3, helpers.Weight(1.0),
       helpers.gradients([1, np.nan, 5], [1, 0, 3]), in_place=True)
   assert grads['w'][...] == 4
+
+
+@both_ways
+@any_adding
+@pytest.mark.parametrize('w', [0.0, 1.0])
+def test_a_loss_is_kept_where_the_count_is_zero(scanned, in_place, w):
+  def loss_fn(w, batch):  # A detector sums all boxes, and counts positives.
+    return (w * batch['g']).sum(), batch['count'].sum(), ()
+
+  batch = helpers.gradients([1, 2, 3, 4], [1, 0, 0, 0])
+  (loss, _), grad = accumulate(scanned, loss_fn, 4, w, batch, in_place=in_place)
+  assert (loss, grad) == (10 * w, 10)
+
+
+@both_ways
+@any_adding
+@pytest.mark.parametrize('padded_loss', [
+    lambda y, mask: jnp.where(mask, y, 0).sum(),  # 0, with a NaN gradient.
+    lambda y, mask: (y * mask).sum()])
+def test_the_nans_of_padding_stay_out(scanned, in_place, padded_loss):
+  def loss_fn(w, x):
+    return padded_loss(w * x * x / x, x != 0), (x != 0).sum(), ()
+
+  (loss, _), grad = accumulate(
+      scanned, loss_fn, 3, 1.0, np.float32([1, 0, 3]), in_place=in_place)
+  assert (loss, grad) == (2, 2)
 
 
 @needs_refs

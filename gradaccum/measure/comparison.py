@@ -3,7 +3,6 @@
 `watch` and the trainer's table both end here.
 """
 
-from collections.abc import Sequence
 import dataclasses
 import functools
 import math
@@ -53,12 +52,9 @@ class Update:
 
   def compare(self, report: Report) -> None:
     """Adds the whole batch to the report, and gives it its verdict."""
-    self._whole_batch = self.superbatch
-    if self.superbatch is None:
-      self._whole_batch = jax.tree.map(
-          lambda *xs: jnp.concatenate(xs), *self.batches)
     self._ours = {name: np.asarray(x) for name, x in self.grads.items()}
-    whole = self._replay(self._whole_batch)
+    whole = self._replay(
+        _join(self.batches) if self.superbatch is None else self.superbatch)
 
     count = _divisor(whole.examples, report)
     self._truth = truth = self._mean(whole.grads, count)
@@ -124,9 +120,9 @@ class Update:
     if random:
       return verdict('random', "Can't tell", random + _JUDGE_THE_REST)
 
-    found = self._search(notes) if may_search else None
+    found = self._search(notes) if may_search and self.batches[1:] else None
     was_cut = self.superbatch is not None
-    if found is not None and (was_cut or found.cause in _NOT_FROM_JOINING):
+    if found is not None and (was_cut or not _may_be_from_joining(found)):
       return found
 
     coarse = [x for x in ('bf16', 'f16') if f':{x}[' in program]
@@ -141,26 +137,23 @@ class Update:
         f'arrays, such as {gross[0]}. To find the cause, pass fewer examples.'))
 
   def _search(self, notes: list[str]) -> checks.Verdict | None:
-    """Hands the loss to `check`, if its batch has one entry per example."""
-    lengths = [{len(x) for x in jax.tree.leaves(x)} for x in self.batches]
-    if any(len(x) > 1 for x in lengths):
-      return None
-    ends = np.cumsum([x.pop() for x in lengths])
-    ours = np.split(np.arange(ends[-1]), ends[:-1])
+    """Hands the loss to `check`, with each micro-batch as one example."""
+    in_order = np.arange(len(self.batches))
 
-    def run(groups: Sequence[np.ndarray]) -> Named:
-      if [*map(list, groups)] == [*map(list, ours)]:
+    def gradient(chosen: np.ndarray, k: int) -> Named:
+      if k > 1 and np.array_equal(chosen, in_order):
         return self._ours  # So that a mistake in the caller's own step shows.
-      batches = [checks.take(self._whole_batch, group) for group in groups]
-      if len(batches) == 1:
-        result = self._replay(*batches)
-        return self._mean(result.grads, result.examples)
-      return self.replay.accumulate(self.before, batches)[0]
+      batches = [_join([self.batches[i] for i in group])
+                 for group in np.split(chosen, k)]
+      if k > 1:
+        return self.replay.accumulate(self.before, batches)[0]
+      result = self._replay(*batches)
+      return self._mean(result.grads, result.examples)
 
     with room.if_it_fits('the search for a cause', notes):
       room.require(self.replay.resident + 6 * memory.nbytes(self.grads),
                    self.replay.limit_mb)
-      return checks.diagnose(run, ours)
+      return checks.check(gradient, in_order, len(in_order))
     return None
 
   def _batch_norms(self, state: dict[int, Any]) -> list[str]:
@@ -204,6 +197,17 @@ def _divisor(count: float, report: Report) -> float:
   return ours if divided else count
 
 
+def _join(batches: list[Tree]) -> Tree:
+  return jax.tree.map(lambda *xs: jnp.concatenate(xs), *batches)
+
+
+def _may_be_from_joining(verdict: checks.Verdict) -> bool:
+  """A join that mixes up indices can look as if it lost a micro-batch."""
+  if verdict.right:
+    return min(verdict.right) < 1e-2 * max(verdict.right)
+  return verdict.cause not in (None, 'rounding')
+
+
 def _name(path: tuple) -> str:
   return '.'.join(map(str, ['args'] * path[0] + [*path[1:]])) or 'the model'
 
@@ -212,7 +216,6 @@ def _norm(x: np.ndarray) -> float:
   return math.sqrt(np.square(np.abs(x)).sum(dtype=float))
 
 
-_NOT_FROM_JOINING = None, 'weighting', 'rounding'
 _RANDOM = (
     'The loss draws random numbers, as dropout does. Those may depend on the '
     'split, which does training no harm. ')

@@ -17,10 +17,10 @@ from gradaccum import gradient
 from gradaccum import multisteps
 from gradaccum.measure import footprint
 from gradaccum.measure import memory
-from gradaccum.measure import report as _report
 from gradaccum.measure import sizing
 from gradaccum.measure import tables
 from gradaccum.measure.memory import Tree
+from gradaccum.measure.report import display
 from gradaccum.measure.tables import mib
 
 Row = dict[str, Any]
@@ -62,7 +62,7 @@ class Plan:
     return '\n'.join([table, *notes] if self.rows else notes)
 
   def _ipython_display_(self) -> None:
-    _report.display(self, self.plot() if self.rows else None)
+    display(self, self.plot() if self.rows else None)
 
 
 def plan(

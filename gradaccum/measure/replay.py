@@ -135,8 +135,8 @@ class Replay:
       mean = jax.lax.stop_gradient(loss / jnp.where(count == 0, 1, count))
       return (loss - mean * count).astype(float), (after, (loss, count))
 
-    _, backward, (after, sums) = jax.vjp(
-        objective, arrays[:trained], has_aux=True)
+    passes: Any = jax.vjp(objective, arrays[:trained], has_aux=True)
+    _, backward, (after, sums) = passes
     known = {id(x): _Input(i) for i, x in enumerate(jax.tree.leaves(inputs))}
     return *jax.tree.map(
         lambda x: known.get(id(x), x), (backward, self.state(after))), sums

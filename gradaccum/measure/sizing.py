@@ -1,4 +1,4 @@
-"""What a whole update needs in memory, and whether there is room for it."""
+"""The parts of an update's memory, and the search for a k that fits."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -7,7 +7,6 @@ from typing import Any
 
 from flax import nnx
 import jax
-import jax.numpy as jnp
 import optax
 
 from gradaccum.measure import memory
@@ -25,28 +24,6 @@ def with_peak(
   return memory.Parts(
       **parts, temporaries=max(peak - held, 0), peak=max(peak, held),
       micro_step_peak=max(micro_step_peak, held))
-
-
-def is_nnx(model: Any) -> bool:
-  def is_node(x: Any) -> bool:
-    return isinstance(x, nnx.Module | nnx.Variable)
-
-  return any(map(is_node, jax.tree.leaves(model, is_node)))
-
-
-def trained(model: Any, wrt: Any) -> Tree:
-  """Returns the weights to train, of any model that `value_and_grad` takes."""
-  if is_nnx(model):
-    weights = nnx.state(model, wrt)
-  else:  # Every number in a plain pytree is a weight.
-    weights = jax.tree.map(
-        lambda x: x if hasattr(x, 'dtype') else jnp.asarray(x),
-        model if wrt is nnx.Param else None)
-  if not jax.tree.leaves(weights):
-    raise ValueError(
-        'Nothing to train: `wrt` matches no NNX variable. Name their type; '
-        'for a plain pytree, leave wrt out.')
-  return weights
 
 
 def sharded_like(tree: Tree, weights: Tree) -> Tree:

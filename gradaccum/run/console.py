@@ -111,8 +111,8 @@ def describe_memory(
   note = ("Temporaries are a compiled call's working memory: activations, and "
           'the gradient being computed.')
   if any(label.startswith('multisteps') for label in columns):
-    note += (' MultiSteps also runs the optimizer in every call, which makes a '
-             'second copy of its state.')
+    note += (' MultiSteps runs the optimizer in every call, and holds the '
+             'result beside the old state.')
   if traced:
     note += (' The updates that this run records for trace.jsonl peak at '
              f'{mib(traced.peak)}.')

@@ -95,12 +95,13 @@ class EpochSums:
     return means([(self._sums['loss'], self.examples, metrics)])
 
 
-def _note_compiling(event: str, start: float, end: float, **_: Any) -> None:
+def _note_compiling(
+    event: str, start_time: float, end_time: float, **kwargs: Any) -> None:
   """Notes when JAX compiled. It reports a span after the spans inside it."""
   if event.startswith('/jax/core/compile/'):
-    while _compiling and _compiling[-1][0] >= start:
+    while _compiling and _compiling[-1][0] >= start_time:
       _compiling.pop()
-    _compiling.append((start, end))
+    _compiling.append((start_time, end_time))
 
 
 _compiling: collections.deque = collections.deque(maxlen=100_000)

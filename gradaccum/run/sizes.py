@@ -68,7 +68,7 @@ def _calls(program: core.Jaxpr) -> Iterator[tuple[Any, int]]:
       x: i for i, operation in enumerate(program.eqns)
       for x in _variables(operation.invars)}
   last_use |= dict.fromkeys(_variables(program.outvars), len(program.eqns))
-  alive, sized = set(program.invars), {}
+  alive, sized = set(program.invars), dict[int, Any]()
 
   for i, operation in enumerate(program.eqns):
     if 'jaxpr' in operation.params:

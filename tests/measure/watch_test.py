@@ -287,7 +287,7 @@ def test_bfloat16_is_not_blamed_and_does_not_hide_a_gross_fault(
     raise MemoryError
 
   if not searches:
-    monkeypatch.setattr(checks, 'diagnose', full)
+    monkeypatch.setattr(checks, 'check', full)
   text = words(watch(coarse, network(), X[:64], 4))
   assert text.startswith('Fail') == (divisor is None)
   assert 'rounding' in text or divisor is None

@@ -19,7 +19,8 @@ def test_limit_picks_the_smallest_k_that_fits(tiny, tmp_path, capsys):
   config = make_config(
       tiny, batch_size=64, accum_steps=7, trace_every=0, max_updates=0)
   tx, _ = train.create_optimizer(config, 1)
-  steps = helpers.Steps('scan', train.loss_fn, tx, 2, helpers.create_model(config))
+  model = helpers.create_model(config)
+  steps = helpers.Steps('scan', train.loss_fn, tx, 2, model)
   peak = steps.size(data.blank_batch(64)).peak
   config.memory_limit_mb = peak / 2**20
   train.train_and_evaluate(config, tmp_path)
