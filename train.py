@@ -1,10 +1,10 @@
 """Trains a classifier on MNIST, accumulating gradients over micro-batches.
 
-Each *update* of the optimizer learns from one *superbatch* of examples, cut
-into k *micro-batches*. A *micro-step* takes the gradient of one of those, and
-adds it to a running sum, the *accumulator*. One rule gives the update that one
-pass over the superbatch would: sum the loss, and so its gradient; sum the count
-of examples; divide once.
+Each *update* of the optimizer learns from one whole batch, the *superbatch*. To
+save memory, that is cut into k *micro-batches*. A *micro-step* takes the
+gradient of one of those, and adds it to a running sum, the *accumulator*. One
+rule gives the update that one pass over the superbatch would: sum the loss, and
+so its gradient; sum the count of examples; divide once.
 
 `scan_update` and `multisteps_update` are two ways to follow it. On a first
 reading, skip `observe`, which records a micro-step for the printed table;
@@ -71,12 +71,14 @@ def micro_step(model: nnx.Module, batch: data.Batch) -> tuple:
     scores = Scores(*loss_fn(model, batch))
     return scores.loss, scores
 
-  # Keep the gradients of the weights. A model may hold counters too, as ints.
+  # `has_aux` passes the scores through. Keep only the weights' gradients: a
+  # model may hold integer counters too.
   grads, scores = nnx.grad(summed_loss, has_aux=True, allow_int=True)(model)
   return nnx.state(grads, nnx.Param), scores
 
 
-# To *donate* the model and optimizer lets the new arrays overwrite the old.
+# A *static* argument is fixed when the call compiles. To *donate* the model and
+# the optimizer lets their new arrays overwrite the old.
 @nnx.jit(static_argnames=('k', 'observe'), donate_argnums=(0, 1))
 @parallel.per_device
 def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
@@ -89,16 +91,18 @@ def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
 
   def turn(carry: tuple, batch: data.Batch) -> tuple:
     accumulator, state = carry
-    copy = nnx.merge(graphdef, weights, state, copy=True)
-    grads, scores = micro_step(copy, batch)  # Its activations end here.
+    copy = nnx.merge(graphdef, weights, state, copy=True)  # This turn's own.
+    grads, scores = micro_step(copy, batch)  # Its memory is freed on return.
     accumulator = optax.tree.add(accumulator, grads)  # Sum.
     carry = accumulator, nnx.state(copy, nnx.Not(nnx.Param))
     return carry, (scores, observe(copy, grads, accumulator))
 
-  # `lax.scan` runs `carry, output = turn(carry, batch)` for each micro-batch.
-  # It returns the last carry, and the k outputs stacked into arrays.
-  batches, zeros = cut(superbatch, k), optax.tree.zeros_like(weights, float)
-  carry, (scores, seen) = jax.lax.scan(turn, (zeros, state), batches)
+  # `lax.scan` runs `carry, output = turn(carry, batch)` for each micro-batch,
+  # so the *carry* is what one turn hands to the next. It returns the last
+  # carry, and the k outputs stacked into arrays.
+  batches = cut(superbatch, k)
+  zeros = optax.tree.zeros_like(weights, float)  # In JAX, that is float32.
+  carry, (scores, observed) = jax.lax.scan(turn, (zeros, state), batches)
   accumulator, state = carry
   nnx.update(model, state)
   edge_cases.keep_written_weights(loss_fn, model, batches)
@@ -106,17 +110,19 @@ def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
   accumulator, scores = parallel.sum_over_devices((accumulator, scores))
   count = scores.count.sum(dtype=float)  # Count.
   optimizer.update(model, divide(accumulator, count, weights))  # Divide.
-  return scores, seen
+  return scores, observed
 
 
 def with_multisteps(tx: GradientTransformation, k: int) -> Any:
-  """Wraps the optimizer `tx`, so that it sums k gradients and then runs."""
+  """Wraps the optimizer `tx`, so that it sums k gradients for each update."""
 
   # By default MultiSteps divides by k, which is wrong if the counts differ.
   # So have it only sum, and put a division by the count in front of `tx`.
-  def by_count(accumulator: Any, state: Any, params: Any, count: Any) -> tuple:
-    return divide(accumulator, count, params), state
+  def by_count(accumulator: Any, empty: Any, weights: Any, count: Any) -> tuple:
+    return divide(accumulator, count, weights), empty
 
+  # In Optax, each link of a `chain` is an (init, update) pair that transforms
+  # the gradient. This one has no state. `ExtraArgs` lets `count=` reach it.
   mean = optax.GradientTransformationExtraArgs(optax.init_empty_state, by_count)
   return optax.MultiSteps(
       optax.chain(mean, tx), k, use_grad_mean=False, accumulator_dtype=float)
@@ -128,7 +134,7 @@ def multisteps_update(model: nnx.Module, optimizer: nnx.Optimizer,
   """The second way: k compiled calls. The optimizer holds the accumulator."""
   batches, count, outputs = cut(superbatch, k), jnp.zeros(()), []
   for i in range(k):
-    batch = jax.tree.map(operator.itemgetter(i), batches)  # Micro-batch i.
+    batch = jax.tree.map(operator.itemgetter(i), batches)  # x[i] of each x.
     count, output = multisteps_turn(model, optimizer, batch, count, observe)
     outputs.append(output)
   return jax.tree.map(lambda *xs: jnp.stack(xs), *outputs)  # As a scan does.
@@ -138,12 +144,16 @@ def multisteps_update(model: nnx.Module, optimizer: nnx.Optimizer,
 @edge_cases.guard_multisteps
 def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer,
                     batch: data.Batch, count: Any, observe: Callable) -> tuple:
-  """An ordinary training step, but only every k-th call moves the weights."""
+  """An ordinary training step, but only every k-th call moves the weights.
+
+  MultiSteps runs `tx` on the sum in every call. Until call k it throws the
+  result away. On call k it applies the result, and zeroes the sum.
+  """
   grads, scores = micro_step(model, batch)
-  seen = observe(model, grads, optimizer.opt_state)
+  observed = observe(model, grads, optimizer.opt_state)
   count += scores.count  # Count. Optax passes it on to `by_count`.
   optimizer.update(model, grads, count=count)  # Sum, and on call k, divide.
-  return count, (scores, seen)
+  return count, (scores, observed)
 
 
 def cut(superbatch: data.Batch, k: int) -> data.Batch:

@@ -291,15 +291,13 @@ class _Baseline:
   def fails(self, x: np.ndarray) -> bool:
     """Whether the difference is far more than rounding.
 
-    Coarse arithmetic has errors that `measure` misses: in the forward pass, and
-    where micro-batches cancel. So there the difference must be gross.
+    Coarse arithmetic has errors that `measure` misses, and Adam can make a
+    whole array of them. So there the difference must be gross, over all arrays.
     """
-    gap, limit = self.gap(x), self.limit(_FAIL)
     if not self.coarse:
-      return bool((gap > limit).any())
-    gross = self.scale * (_GROSS + 8 / self.sampler.counts)
-    in_all = max(_GROSS * self.scale.sum(), 3 * self.noise.sum())
-    return bool((gap > np.maximum(limit, gross)).any() or gap.sum() > in_all)
+      return bool((self.gap(x) > self.limit(_FAIL)).any())
+    most = max(_GROSS * self.scale.sum(), 3 * self.noise.sum())
+    return bool(self.gap(x).sum() > most)
 
   def is_random(self, x: np.ndarray, again: np.ndarray) -> bool:
     # A GPU may add in another order on each call, which is only rounding.

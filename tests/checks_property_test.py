@@ -132,7 +132,8 @@ def test_check(form, rounded):
       assert bool(report) == (bug is None), (where, report)
       assert report.cause not in ('coupled', 'random'), (where, report)
       if report.cause == 'rounding':  # Only where the form hides the fault.
-        assert form == 'adam' or form.endswith('1e-06'), (where, report)
+        assert bug == 'one array' or form.endswith('1e-06'), (where, report)
+        assert form.startswith(('adam', 'clip')) or '1e-06' in form, where
       if bug and form in ('gradient', 'move at 1'):
         assert report.cause == 'weighting', (where, report)
 

@@ -73,7 +73,7 @@ class Update:
     elif not self._differing(checks.FLOAT32, 1e-6):
       numbers = sum(x.size for x in truth.values())
       report.headline = (f'Pass: all {numbers:,} gradients match the whole '
-                         f"batch's, to {gap / size:.0e}.")
+                         f"batch's, to {gap / size:.0e} of their size.")
       report.notes[:0] = self._state_notes(whole.state)
     else:
       report.verdict = self._explain(

@@ -9,16 +9,16 @@ import numpy as np
 from gradaccum.measure import memory
 from gradaccum.measure import tables
 
-# Okabe and Ito's palette, with a marker each so that colour is never needed.
+# Okabe and Ito's palette, with markers that show even where lines coincide.
 STYLES: dict[str, dict[str, Any]] = {
-    'none': {'color': '#000000', 'marker': 'x'},
-    'loop': {'color': '#009E73', 'marker': '^'},
-    'multisteps': {'color': '#D55E00', 'marker': 's'},
-    'scan': {'color': '#0072B2', 'marker': 'o'}}
+    'none': {'color': '#000000', 'marker': 'x', 'ms': 13},
+    'loop': {'color': '#009E73', 'marker': '^', 'ms': 12, 'mfc': 'none'},
+    'multisteps': {'color': '#D55E00', 'marker': 's', 'ms': 9, 'mfc': 'none'},
+    'scan': {'color': '#0072B2', 'marker': 'o', 'ms': 5}}
 OTHER_STYLE: dict[str, Any] = {'color': '#CC79A7', 'marker': 'D'}  # A fork's.
 _FILLS = {
     'params': '#444444', 'model_state': '#CC79A7', 'optimizer_state': '#999999',
-    'accumulator': '#F0E442', 'batch': '#FFFFFF', 'temporaries': '#CFE3F0'}
+    'accumulator': '#F0E442', 'batch': '#E69F00', 'temporaries': '#CFE3F0'}
 Rows = Sequence[Mapping[str, Any]]
 
 
@@ -45,7 +45,7 @@ def update(rows: Rows, strategy: str) -> Figure:
 
   for axes, own, so_far, label, times in (
       (sums, 'watched_grad', 'watched_mean', 'accumulator', counts),
-      (norms, 'grad_norm', 'accum_norm', 'mean so far', None)):
+      (norms, 'grad_norm', 'accum_norm', 'running mean', None)):
     # Every release logs means. Times their counts, they are the table's sums.
     each, total = (1, 1) if times is None else (times, times.cumsum())
     axes.bar(x, column(rows, own) * each, color='#CCCCCC',
@@ -86,7 +86,7 @@ def _teeth(figure: Figure, pair: Any, rows: Rows) -> None:
   for axes, steps, title, held in zip(
       pair, runs, titles, (accumulator, 0), strict=True):
     axes.set(title=title, xticks=[], xlim=(0, 1),
-             ylabel='MiB observed in a replay',
+             ylabel='MiB observed',
              xlabel='time: forward passes rise, backward passes fall')
     if not steps:
       axes.text(0.5, 0.5, 'not measured', ha='center', transform=axes.transAxes)
@@ -102,7 +102,7 @@ def _teeth(figure: Figure, pair: Any, rows: Rows) -> None:
         (floor, before[0], 'accumulator', 'accumulator'),
         (before[0], y, 'temporaries', 'activations, then the gradient')):
       axes.fill_between(x, low, high, color=_FILLS[part], lw=0, label=label)
-    axes.plot(x, y, color=STYLES['scan']['color'])
+    axes.plot(x, y, '.-', color=STYLES['scan']['color'])  # Dots are readings.
     axes.annotate(
         tables.mib(y.max() * memory.MIB),
         (x[y.argmax()], y.max()), (0, 3), textcoords='offset points',
@@ -124,11 +124,11 @@ def stack(axes: Any, sizes: Mapping[str, Mapping[str, Any]]) -> None:
     if width.any():
       bars = axes.barh(
           list(sizes), width, left=left, label=label, color=_FILLS[part],
-          edgecolor='black', linewidth=0.5)
+          edgecolor='none')
       left += width
   axes.bar_label(
       bars, [tables.mib(row['peak'], '') for row in rows], padding=3, size=8)
-  axes.set(xlabel="peak memory by XLA's estimate (MiB)",
+  axes.set(xlabel="peak memory by the compiler's estimate (MiB)",
            xlim=(0, 1.15 * left.max()))
   axes.invert_yaxis()
 

@@ -14,8 +14,8 @@ from gradaccum.measure.record import Row
 _MOST_SHOWN, _AT_EACH_END = 16, 4  # Of the micro-steps.
 _COLUMNS = (  # Each title takes two lines.
     ('', 'micro-step'), ('', 'count'), ('summed', 'loss'), ('its', 'gradient'),
-    ('sum so far', '(accumulator)'), ("weight's", 'value'), ('MiB', 'before'),
-    ('after', 'forward'), ('after', 'backward'))
+    ('sum so far:', 'accumulator'), ("weight's", 'value'), ('MiB', 'before'),
+    ('MiB after', 'forward'), ('MiB after', 'backward'))
 
 
 @dataclasses.dataclass(repr=False)
@@ -102,7 +102,8 @@ class Report:
             f'{move:{_style([move])}}, which is {move / mean:.3g} times that. '
             f'The learning rate in this update is {self.rate:.3g}.')
     if not math.isclose(move, -self.rate * mean, rel_tol=0.02):
-      text += ' Only plain SGD just multiplies by minus the rate.'
+      text += (' Plain SGD would move it by minus the rate times the gradient; '
+               'momentum, Adam, clipping and decay change that.')
     divided = (last['watched_accumulator'] or 0) / (count or math.nan)
     if not math.isclose(mean, divided, rel_tol=1e-2):
       text += f' The sum over the count is {divided:{style}}, not what it got.'
@@ -139,8 +140,9 @@ def _describe_counters(rows: Sequence[Row]) -> str:
 def _describe_memory(rows: Sequence[Row]) -> str:
   if rows[0]['bytes_before'] is None:
     return ''
-  text = ('Memory is observed in a replay. The forward pass adds activations; '
-          'the backward pass frees them, and leaves a gradient.')
+  text = ('To observe the memory, each pass was run again by itself. The '
+          'forward pass keeps activations for the backward pass, which frees '
+          'them and leaves a gradient.')
   if len(rows) > 1 and len({tuple(_memory(row)) for row in rows}) == 1:
     text += ' The equal rows are the point: nothing piles up, whatever k is.'
   return text

@@ -108,14 +108,14 @@ def describe_memory(
     if name != 'model_state' or any(size.model_state for size in sizes):
       cells.append([label, *(mib(getattr(size, name)) for size in sizes)])
 
-  note = ("Temporaries are a compiled call's working memory: activations, and "
-          'the gradient being computed.')
+  note = ('Plan for these peaks: they are of the compiled calls that train. '
+          "Temporaries are a call's working memory, such as activations.")
   if any(label.startswith('multisteps') for label in columns):
     note += (' MultiSteps runs the optimizer in every call, and holds the '
              'result beside the old state.')
   if traced:
-    note += (' The updates that this run records for trace.jsonl peak at '
-             f'{mib(traced.peak)}.')
+    note += (' Recording an update for trace.jsonl raises the peak of this run '
+             f'to {mib(traced.peak)}; trace_every=0 spares that.')
   return '\n'.join([tables.grid(cells), prose(note), *describe_device_peaks()])
 
 

@@ -39,7 +39,7 @@ def curves(workdirs: Sequence[str | pathlib.Path]) -> Figure:
     else:  # A fork may have other metrics.
       right.plot(seen, plots.column(lines, 'test_loss'), **style)
       right.set(ylabel='test loss')
-  left.set(ylabel='training loss', yscale='log')
+  left.set(ylabel='training loss', ylim=0)
   for axes in left, right:
     axes.set_xlabel('examples seen')
     axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=''))
