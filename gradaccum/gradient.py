@@ -507,9 +507,12 @@ def _fingerprint(jaxpr: Any, constants: list) -> tuple:
     if isinstance(x, core.Literal):
       return describe(np.asarray(x.val)), x.aval
     if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-      constants.extend(own := getattr(x, 'consts', ()))
-      return _fingerprint(getattr(x, 'jaxpr', x), constants), describe(
-          [id(c) if isinstance(c, jax.Array) else np.asarray(c) for c in own])
+      own = [c if isinstance(c, jax.Array) else np.asarray(c)
+             for c in getattr(x, 'consts', ())]
+      constants.extend(own)
+      return _fingerprint(getattr(x, 'jaxpr', x), constants), describe(own)
+    if isinstance(x, jax.Array):
+      return id(x)
     if isinstance(x, np.ndarray):
       return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
     return tuple(map(describe, x)) if type(x) in (tuple, list) else x

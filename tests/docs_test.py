@@ -12,21 +12,60 @@ from gradaccum.run import validation
 import helpers
 
 
-@pytest.mark.parametrize('page', [
-    'docs/optax.md', 'docs/memory.md', 'docs/how-it-works.md'])
+@pytest.mark.parametrize('page', ['docs/optax.md', 'docs/memory.md'])
 def test_snippets(page, capsys):
+  if 'benchmarks.gpt2' in helpers.page(page):
+    pytest.importorskip('benchmarks.gpt2')  # Flax's examples get no copy.
   assert helpers.run_snippets(page, capsys)
 
 
+def readme_batch():
+  rng = np.random.default_rng(0)
+  return {'x': rng.normal(size=(8, 3)).astype('f'),
+          'y': rng.integers(2, size=8),
+          'mask': np.array([1, 1, 1, 0, 0, 0, 1, 1], bool)}
+
+
+def readme_answer():
+  code, scope = helpers.code_blocks('README.md', 'python')[0], {}
+  assert 'gradaccum' not in code
+  exec(code, scope)
+  return scope['train_step'], scope['loss_fn']
+
+
+@pytest.mark.parametrize('k', [1, 4])
+def test_the_readmes_answer_makes_the_whole_batchs_update(k):
+  (step, loss_fn), batch = readme_answer(), readme_batch()
+  first, model = (nnx.Linear(3, 2, rngs=nnx.Rngs(0)) for _ in range(2))
+  whole = nnx.value_and_grad(lambda m: loss_fn(m, batch) / 5)(first)
+
+  optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+  loss = step(model, optimizer, batch, k)
+  moved = optax.tree.sub(nnx.state(first), nnx.state(model))
+  assert helpers.gap((loss, moved), whole) < 1e-6
+
+
+def test_the_readmes_answer_carries_the_models_state():
+  rngs = nnx.Rngs(0)
+  model = nnx.Sequential(
+      nnx.BatchNorm(3, momentum=0.0, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+  optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+  batch, (norm, dropout) = readme_batch(), model.layers
+  keys = int(dropout.rngs.count[...])
+  readme_answer()[0](model, optimizer, batch, 4)
+  assert dropout.rngs.count[...] == keys + 4
+  assert helpers.gap(norm.mean[...], batch['x'][6:].mean(0)) < 1e-6
+
+
 def test_the_readmes_lines_train_a_model(capsys):
-  model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
-  optimizer = nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param)
-  batch = {'x': np.eye(8, 3, dtype='f'), 'y': np.ones((8, 2), 'f')}
+  model, batch = nnx.Linear(3, 2, rngs=nnx.Rngs(0)), readme_batch()
   scope = {'model': model, 'batch': batch}
   for block in helpers.code_blocks('README.md', 'python'):
     exec(block, scope)
-  assert re.search('(?s)batch fits.*gradients match', capsys.readouterr().out)
-  first, second = (scope['step'](model, optimizer, batch) for _ in range(2))
+  assert re.search('(?s)largest arrays.*batch fits.*Pass: all 8 gradients',
+                   capsys.readouterr().out)
+  first, second = (
+      scope['step'](model, scope['optimizer'], batch) for _ in range(2))
   assert second < first
 
 

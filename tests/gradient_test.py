@@ -182,14 +182,13 @@ def test_a_closed_over_key_and_other_integers_stay_as_they_are(scanned):
 @both_ways
 def test_a_variable_among_the_arguments_carries_any_state(scanned):
   def loss_fn(w, x, state):
-    state.set_value({'mean': 0.9 * state.get_value()['mean'] + 0.1 * x.mean()})
+    mean = 0.9 * jax.tree.leaves(state)[0] + 0.1 * x.mean()
+    nnx.update(state, nnx.Variable({'mean': mean}))
     return plain_loss(w, x)
 
   state = nnx.Variable({'mean': jnp.zeros(())})
-  if not hasattr(state, 'get_value'):
-    pytest.skip('This Flax has only `.value`.')
   accumulate(scanned, loss_fn, 2, 1.0, np.float32([0, 2, 10, 12]), state)
-  assert state.get_value()['mean'] == approx(1.19)
+  assert jax.tree.leaves(state) == [approx(1.19)]
 
 
 def test_a_stock_convolution_in_a_scan_warns_on_a_cpu():

@@ -6,6 +6,7 @@ from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from pytest import approx
 
@@ -279,7 +280,8 @@ def test_micro_batches_that_do_not_join_are_not_blamed(edges):
 def test_bfloat16_is_not_blamed_and_does_not_hide_a_gross_fault(
     searches, divisor, monkeypatch):
   def coarse(model, x):
-    model = jax.tree.map(lambda w: w.astype('bfloat16'), model)
+    graphdef, weights = nnx.split(model)
+    model = nnx.merge(graphdef, optax.tree.cast(weights, 'bfloat16'))
     loss, count, aux = loss_fn(model, x.astype('bfloat16'))
     return loss / (divisor or count), count, aux
 

@@ -69,6 +69,6 @@ def test_pytorch_lightning_and_transformers_without_jax(repository, tmp_path):
   assert causes(code, tmp_path) == ['first_update']
 
 
-def test_multisteps(capsys):
+def test_nnx(capsys):
   exec(block('optax'), {})
   assert capsys.readouterr().out.split() == promised(block('optax')) != []

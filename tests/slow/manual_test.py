@@ -63,15 +63,15 @@ def test_the_fork(repository):
       f'export XLA_FLAGS={helpers.HURRY}\n'
       + commands.replace('python', sys.executable), repository)
   out = ' '.join(out.split())
-  assert 'Resuming after update 10' in out and 'stock dropout' in out
-  assert re.search('=unrolled.*update 1: .* unrolled, 4 x 32', out)
+  assert 'Resuming after update 10' in out and 'as dropout does' in out
+  assert re.search('=lean.*update 1: .* lean, 4 x 32', out)
 
   workdir = repository / 'runs' / 'fork'
   first, *_, last = helpers.lines(workdir / 'metrics.jsonl')
   assert last['test_top2'] >= last['test_accuracy'] > 0.2
   assert first['train_top2'] > first['train_accuracy']  # Both end at 1.
   rows = json.loads((workdir / 'compare.json').read_text())
-  assert 'unrolled' in {row['accumulation'] for row in rows if row['peak']}
-  assert json.loads((workdir / 'config.json').read_text())['label_smoothing']
+  assert 'lean' in {row['accumulation'] for row in rows if row['peak']}
+  assert json.loads((workdir / 'config.json').read_text())['rms_decay']
   assert len(list(workdir.glob('*.png'))) == 4
   assert len(helpers.python('-c', load, cwd=repository).stdout.split()) >= 5

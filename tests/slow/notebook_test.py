@@ -7,6 +7,7 @@ import re
 import shutil
 import sys
 import tempfile
+import types
 
 import nbclient
 import nbformat
@@ -19,22 +20,29 @@ NOTEBOOKS = sorted(HERE.parents[1].glob('notebooks/*.ipynb'))
 PINS = HERE / 'colab-pins.txt'
 CORE = ('tests/gradient_test.py tests/steps_test.py tests/like_flax_test.py '
         'tests/sharding_test.py tests/exactness_test.py tests/docs_test.py '
-        'tests/old_jax_test.py tests/measure')
-TUTORIAL = HERE.parents[1] / 'notebooks/gradient_accumulation.ipynb'
+        'tests/old_jax_test.py tests/multisteps_test.py tests/measure')
+TUTORIAL, PITFALLS, YOUR_MODEL = NOTEBOOKS
 each = pytest.mark.parametrize('path', NOTEBOOKS, ids=lambda path: path.stem)
 
-# Every cell of the tutorial runs, but on less. Only the trainer keeps the CNN.
+# Every cell runs, but on less.
 SHORTER = {
-    'models.CNN(nnx.Rngs(0))': 'models.MLP(nnx.Rngs(0), width=8)',
-    'NUM_EPOCHS = 3': 'NUM_EPOCHS = 1',
-    'SEEDS = 3': 'SEEDS = 1',
-    'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]'}
+    TUTORIAL: {'NUM_EPOCHS = 3': 'NUM_EPOCHS = 1',
+               'num_epochs=3': 'num_epochs=1',
+               'models.CNN(nnx.Rngs(0))': 'models.MLP(nnx.Rngs(0), width=8)'},
+    YOUR_MODEL: {'SEEDS = 3': 'SEEDS = 1',
+                 'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]'}}
 
 # Cells that take long, and only call what has run or has tests of its own.
-SLOW = r'\bcnn\b|train_and_evaluate\(|wide_plan|_errors\b'
+SLOW = r'\bcnn\b|train_and_|_errors\b'
 
-# What the tutorial's prose says of its results.
-CONCLUSIONS = """
+# What the prose says of the results.
+CONCLUSIONS = {PITFALLS: 'pass', TUTORIAL: """
+(whole, small), (whole_line, small_line) = zip(*(
+    [json.loads((path / name).read_text()) for name in
+     ('memory.json', 'metrics.jsonl')] for path in runs['sample'].values()))
+assert small['peak'] < whole['peak'] / 2
+assert abs(small_line['train_loss'] / whole_line['train_loss'] - 1) < 0.01
+""", YOUR_MODEL: """
 sgd_large, sgd_split, sgd_small = (x.mean(1) for x in sgd_errors.values())
 adam_large, adam_split, *adam_small = (x.mean(1) for x in adam_errors.values())
 for large, split, small in [
@@ -49,19 +57,20 @@ batch_norm, layer_norm = (x.mean(1) for x in norm_errors.values())
 assert batch_norm[-1] > 2 * batch_norm[0], batch_norm
 assert np.ptp(layer_norm) < 0.5, layer_norm
 
-at_once, *accumulated = wide_plan.rows
-peaks = [row['peak'] / at_once['peak'] for row in accumulated]
-assert min(peaks) > 0.95 and peaks[0] > 1 and peaks[-1] == max(peaks), wide_plan
-assert at_once['peak'] < 0.8 * at_once['peak_not_donated'], wide_plan
-"""
+peaks = [size(*x).peak / 2**20 for x in (
+    [adam], [optax.MultiSteps(adam, 8)], [gradaccum.MultiSteps(adam, 8)],
+    [gradaccum.MultiSteps(adam, 8), ()])]
+assert [peak < BUDGET_MIB for peak in peaks] == [True, False, True, False]
+"""}
 
 # For each exercise: a part of its answer, and what a learner might write there.
 # Most of these are the same at every k, so only `reference` can catch them.
-WRONG_ANSWERS = [
-    ('/ counts.sum()', ['/ k', '/ 7', "/ len(superbatch['mask'])"]),
-    ("/ superbatch['mask'].sum()",
-     ['', '/ k', '/ 7', "/ superbatch['mask'].size"]),
-    ('nnx.LayerNorm', ['partial(nnx.BatchNorm, momentum=0.0)'])]
+WRONG_ANSWERS = {
+    TUTORIAL: [('1 / count', ['1', '1 / k', "1 / len(superbatch['mask'])"])],
+    YOUR_MODEL: [
+        ("/ superbatch['mask'].sum()",
+         ['', '/ k', '/ 7', "/ superbatch['mask'].size"]),
+        ('nnx.LayerNorm', ['partial(nnx.BatchNorm, momentum=0.0)'])]}
 
 
 def execute(notebook, folder, kernel='python3'):
@@ -89,70 +98,87 @@ def set_up_cell():
   return source
 
 
-def test_the_set_up_cell_asks_for_an_upload_or_clones(repository, tmp_path):
-  def set_up(name, before, source):
-    (tmp_path / name).mkdir()
-    probe = 'import gradaccum; print(gradaccum.__file__)'
-    cells = list(map(nbformat.v4.new_code_cell, (before, source, probe)))
-    execute(nbformat.v4.new_notebook(cells=cells), tmp_path / name)
-    assert f'{name}/gradaccum-code' in cells[2].outputs[0].text
-    return ''.join(output.text for output in cells[1].outputs)
-
-  uploader = (
-      'import os, sys, types\n'
-      'def upload():\n'
-      f'  os.system("git -C {repository} archive -o $PWD/any.zip HEAD")\n'
-      '  return {"any.zip": b""}\n'
-      'sys.modules["google.colab"] = types.SimpleNamespace(\n'
-      '    files=types.SimpleNamespace(upload=upload))')
-  printed = set_up('zip', uploader, set_up_cell())
-  assert 'git archive -o gradaccum.zip' in printed
-  assert not set_up('git', '', set_up_cell().replace(
-      "GIT_URL = ''", f"GIT_URL = 'file://{repository}'"))
+def uploading(command):
+  """A cell that stands in for Colab, whose upload runs `command`."""
+  return ('import os, sys, types\n'
+          'def upload():\n'
+          f'  os.system({command!r})\n'
+          '  return {"any.zip": b""}\n'
+          'sys.modules["google.colab"] = types.SimpleNamespace(\n'
+          '    files=types.SimpleNamespace(upload=upload))')
 
 
-def test_the_set_up_cell_keeps_to_the_versions_required(monkeypatch):
-  commands = []
+def set_up(folder, *cells):
+  """Returns what the cells printed or raised, and where the code was found."""
+  probe = 'import gradaccum; print(gradaccum.__file__)'
+  notebook = nbformat.v4.new_notebook(
+      cells=list(map(nbformat.v4.new_code_cell, (*cells, probe))))
+  nbclient.execute(notebook, cwd=str(folder), allow_errors=True)
+  return [''.join(x.get('text') or x.evalue for x in cell.outputs)
+          for cell in notebook.cells]
+
+
+@pytest.mark.parametrize('top', ['', '--prefix=gradaccum-main/'])
+def test_set_up_takes_a_zip_after_a_wrong_one(repository, tmp_path, top):
+  archive = f'git -C {repository} archive -o $PWD/any.zip {top} HEAD'
+  _, wrong, _, right, found = set_up(
+      tmp_path, uploading(f'{archive} docs'), set_up_cell(),
+      uploading(archive), set_up_cell())
+  assert 'Found no copy' in wrong and 'Found no copy' not in right
+  assert 'git archive -o gradaccum.zip' in right
+  assert found.startswith(f'{tmp_path}/gradaccum-code')
+
+
+def test_outside_colab_the_set_up_cell_explains_or_clones(repository, tmp_path):
+  cloning = set_up_cell().replace(
+      "GIT_URL = ''", f"GIT_URL = 'file://{repository}'")
+  alone, cloned, found = set_up(tmp_path, set_up_cell(), cloning)
+  assert 'beside this notebook' in alone and not cloned
+  assert found.startswith(f'{tmp_path}/gradaccum-code')
+
+
+@pytest.mark.parametrize('absent', ['jax', 'flax'])
+def test_the_set_up_cell_keeps_jax_or_takes_the_version_required(
+    monkeypatch, absent):
+  commands, present = [], [types.SimpleNamespace(version='1.2')]
   monkeypatch.chdir(HERE.parents[1])
   monkeypatch.setattr('sys.path', [*sys.path])
-  monkeypatch.setattr(
-      'importlib.metadata.distributions', lambda name: [name] * (name != 'jax'))
+  monkeypatch.setattr('importlib.metadata.distributions',
+                      lambda name: present * (name != absent))
   monkeypatch.setattr('subprocess.run', lambda x, check: commands.append(x))
   exec(set_up_cell(), {})
-  [[*_, flag, jax]] = commands
-  assert flag == '-q' and jax.startswith('jax>=')
-  assert jax in pathlib.Path('requirements.txt').read_text().split()
+  [command] = commands
+  wanted, *kept = command[command.index('-q') + 1:]
+  assert wanted.startswith(f'{absent}>=')
+  assert wanted in pathlib.Path('requirements.txt').read_text().split()
+  assert ('jax==1.2' in kept) == (absent == 'flax')
 
 
-def test_the_tutorial_is_stored_with_the_code_that_train_py_has():
-  shown = [
-      output.data['text/markdown'].removeprefix('```python\n').rstrip('`')
-      for cell in code_cells(nbformat.read(TUTORIAL, 4))
-      for output in cell.outputs if 'text/markdown' in output.get('data', ())]
-  functions = [x for text in shown for x in text.split('\n\n\n')]
-  source = (HERE.parents[1] / 'train.py').read_text()
-  assert {'scan_update', 'multisteps_update'} <= set(
-      re.findall(r'^def (\w+)', '\n'.join(functions), re.M))
-  for function in functions:
-    assert f'\n{function.strip()}\n\n\n' in source, 'Run `make notebooks`.'
+def test_the_tutorial_arrives_at_the_readmes_answer():
+  from helpers import code_blocks
+
+  sources = '\n'.join(x.source for x in code_cells(nbformat.read(TUTORIAL, 4)))
+  _, loss, step = code_blocks('README.md', 'python')[0].strip().split('\n\n', 2)
+  assert loss in sources and step in sources
 
 
-def test_in_tree_mode_the_tutorial_runs_and_fails_wrong_answers(monkeypatch):
+@pytest.mark.parametrize('path', WRONG_ANSWERS, ids=lambda path: path.stem)
+def test_in_tree_mode_it_runs_and_fails_wrong_answers(path, monkeypatch):
   from helpers import HURRY
 
   monkeypatch.setenv('NNX_GRAPH_UPDATES', 'false')
   monkeypatch.setenv('XLA_FLAGS', HURRY)
-  notebook = read_shortened(TUTORIAL)
+  notebook = read_shortened(path)
   notebook.cells = [
       cell for cell in notebook.cells if not re.search(SLOW, cell.source)]
 
   wrong = []
   for answer, (part, tries) in zip(
-      answers(notebook), WRONG_ANSWERS, strict=True):
+      answers(notebook), WRONG_ANSWERS[path], strict=True):
     assert answer.count(part) == 1
     wrong += [answer.replace(part, x) for x in tries]
   in_tree_mode = 'import flax; assert not flax.config.nnx_graph_updates'
-  run(notebook, [*wrong, in_tree_mode], [False] * len(wrong), TUTORIAL.parent)
+  run(notebook, [*wrong, in_tree_mode], [False] * len(wrong), path.parent)
 
 
 def test_on_colabs_versions(repository, tmp_path, monkeypatch):
@@ -189,7 +215,7 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
 
 def read_shortened(path):
   notebook = nbformat.read(path, 4)
-  for old, new in SHORTER.items() if path == TUTORIAL else ():
+  for old, new in SHORTER.get(path, {}).items():
     [cell] = [cell for cell in code_cells(notebook) if old in cell.source]
     cell.source = cell.source.replace(old, new)
   return notebook
@@ -199,8 +225,8 @@ def run_whole(path, folder, kernel):
   """Runs a notebook, its right answers, and a test of its conclusions."""
   notebook = read_shortened(path)
   right = answers(notebook)
-  run(notebook, right + [CONCLUSIONS] * (path == TUTORIAL), [True] * len(right),
-      folder, kernel)
+  run(notebook, [*right, CONCLUSIONS[path]], [True] * len(right), folder,
+      kernel)
 
 
 def run(notebook, more_cells, more_verdicts, folder, kernel='python3'):
@@ -232,7 +258,7 @@ def verdicts(notebook):
     *_, last = re.findall(r'^\S.*', cell.source, re.M)
     if re.match(r'(bool\(|gradaccum\.)?check(_training)?\(', last):
       text = cell.outputs[-1].data['text/plain']
-      yield text == 'True' or 'makes no difference' in text
+      yield text == 'True' or text.startswith('Pass: ')
 
 
 if __name__ == '__main__':
