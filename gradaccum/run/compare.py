@@ -210,11 +210,11 @@ def _largest_difference(a: Any, b: Any) -> float | None:
 
 @contextlib.contextmanager
 def _unless_out_of_memory(trial: _Trial) -> Iterator[None]:
-  try:
+  notes: list[str] = []
+  with room.if_it_fits('a trial', notes):
     yield
-  except (jax.errors.JaxRuntimeError, ValueError) as error:
-    if not memory.is_out_of_memory(error):
-      raise
+  if notes:  # They have XLA's own words, as the cause may be another.
+    console.say(prose(notes[0]))
     trial.fits = False
 
 

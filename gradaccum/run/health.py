@@ -19,7 +19,8 @@ class Divergence:
 
   def __init__(self, state: Tree) -> None:
     """An array that starts with an infinity, such as a mask, may keep it."""
-    self._began_finite = np.asarray(_are_finite(jax.tree.leaves(state)))
+    self._began_finite = np.array(
+        [np.isfinite(np.array(x)).all() for x in _floats(state)])
 
   def check(self, updates: Sequence[tuple[float, float]], state: Tree,
             last: int) -> None:
@@ -28,7 +29,7 @@ class Divergence:
       if not math.isfinite(loss):
         raise DivergedError('the loss is', n)
     # A ReLU can hide a NaN from the loss.
-    finite = np.asarray(_are_finite(jax.tree.leaves(state)))
+    finite = np.asarray(_are_finite(_floats(state)))
     if (self._began_finite & ~finite).any():
       raise DivergedError('the weights or state are', last)
 
@@ -71,7 +72,11 @@ class Collapse:
         f'to {config.learning_rate / 10:g} or less; adamw wants about 0.001.')
 
 
+def _floats(tree: Tree) -> list:
+  return [x for x in jax.tree.leaves(tree)
+          if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
+
+
 @jax.jit
 def _are_finite(arrays: list) -> jax.Array:
-  return jnp.array([jnp.isfinite(x).all() for x in arrays
-                    if jnp.issubdtype(x.dtype, jnp.inexact)])
+  return jnp.array([jnp.isfinite(x).all() for x in arrays])

@@ -223,7 +223,8 @@ class Run:
     update, size = self._updates, self._budget.size
     printed = self._timetable.is_printed(update)
     if printed:  # Making the table is no part of training.
-      self._pause()
+      jax.block_until_ready(result)
+      self._sums.stop_clock()
     rows = self._recorder.rows(result, self._optimizer, update, given)
     seen, peak = self._timetable.examples_before(update), size.micro_step_peak
     for row in rows:
