@@ -264,8 +264,8 @@ class _Baseline:
 
     # A sum grows as n, and a penalty's share falls as 1 / n. Take that out.
     error = np.maximum(np.abs(twice), np.abs(thrice))
-    left = min(thrice - 2 * twice, thrice - 4 / 3 * twice, key=_total)
-    error = np.abs(left) if _total(left) < _total(error) / 30 else error
+    left = np.minimum(abs(thrice - 2 * twice), abs(thrice - 4 / 3 * twice))
+    error = np.where(left < error / 30, left, error)
     if min(per_array(x).sum() for x in (error, twice)) >= _MOST_PASSED * size:
       return  # Doubling is nearly exact, so this is no rounding. Dropout, say.
 
@@ -281,7 +281,8 @@ class _Baseline:
 
   def limit(self, margin: float) -> np.ndarray:
     # A small array may have a number or two that round the other way by chance.
-    return self.floor + self.steps + margin * (self.noise + self.jump / 2)
+    chance = np.minimum(self.jump / 2, self.scale / 8)
+    return self.floor + self.steps + margin * (self.noise + chance)
 
   def passes(self, x: np.ndarray, slack: float = 1) -> bool:
     gap = self.gap(x)
@@ -291,13 +292,15 @@ class _Baseline:
   def fails(self, x: np.ndarray) -> bool:
     """Whether the difference is far more than rounding.
 
-    Coarse arithmetic has errors that `measure` misses, and Adam can make a
-    whole array of them. So there the difference must be gross, over all arrays.
+    `measure` misses some errors of coarse arithmetic, and the few signs that
+    Adam or Lion flips. There the difference must be gross, over all arrays.
     """
-    if not self.coarse:
-      return bool((self.gap(x) > self.limit(_FAIL)).any())
-    most = max(_GROSS * self.scale.sum(), 3 * self.noise.sum())
-    return bool(self.gap(x).sum() > most)
+    gap, sizes = self.gap(x), self.sampler.counts * self.sampler.strides
+    squares = self.sampler.per_array((x - self.whole)**2)
+    is_dense = gap**2 >= squares * np.maximum(sizes / 8, 1.5 * (sizes > 1))
+    if not self.coarse and (is_dense & (gap > self.limit(_FAIL))).any():
+      return True
+    return gap.sum() > max(_GROSS * self.scale.sum(), 3 * self.noise.sum())
 
   def is_random(self, x: np.ndarray, again: np.ndarray) -> bool:
     # A GPU may add in another order on each call, which is only rounding.
@@ -488,11 +491,10 @@ class _Update:
     if not base.passes(truth, slack=3):
       return self.against(truth)
     beyond = " beyond this loop's rounding" * changed
+    also = _NO_REFERENCE if reference is None else 'It matches the reference.'
     return Verdict(None, (
         f'Pass: k = {self.k} makes no difference{beyond} ({difference:.0e} of '
-        f'the result). {_CLIPPED * self.clipped}{_CAVEAT} '
-        + (_NO_REFERENCE if reference is None else 'It matches the reference.')
-    ), difference)
+        f'the result). {_CLIPPED * self.clipped}{also} {_CAVEAT}'), difference)
 
   def fault(self) -> Verdict | None:
     """Explains a difference, or returns None if it is rounding."""
@@ -507,6 +509,9 @@ class _Update:
     # Adam's first step gives all numbers one size, and rounding flips signs.
     sizes = np.abs(self.whole[self.whole != 0])
     one_size = np.sum(sizes > 0.995 * sizes.max()) > 2 + len(sizes) / 20
+    # bfloat16 has 128 mantissas, and its long sums can be off by any amount.
+    has_128 = 32 < len(np.unique(np.frexp(sizes)[0])) <= 128 < sizes.size / 2
+    is_narrow = base.coarse or (has_128 and not one_size)
     base.coarse |= one_size and not self.like_weights
 
     # Rounding is noise, which a fit to many numbers would not explain. But it
@@ -514,14 +519,15 @@ class _Update:
     misfit = max(fit.right_misfit, fit.used_misfit)
     explained = fit.is_sure and gap > max(4 * misfit, scale / 100)
     seen = f'k = {self.k} changes the result by {difference:.2g} of its size. '
-    if not (explained or base.fails(split)):
+    tolerance = min(rounding + grid, gap / 4, scale / 10)
+    fits = misfit <= tolerance and (fit.is_sure or not self.like_weights)
+    if not (explained or base.fails(split) and (fits or not is_narrow)):
       text = f"Can't tell: {seen}{_ROUNDING} {_RETURN}"
       return None if base.passes(split) else Verdict(
           'rounding', text, difference)
 
     seen = f'Fail: {seen}{base.names(split)}'
-    tolerance = min(rounding + grid, gap / 4, scale / 10)
-    if misfit <= tolerance and (fit.is_sure or not self.like_weights):
+    if fits:
       return Verdict('weighting', seen + _weighting(fit.right, fit.used),
                      difference, fit.right.tolist(), fit.used.tolist())
 
@@ -635,7 +641,7 @@ def _weighting(right: np.ndarray, used: np.ndarray) -> str:
     advice = 'Divide the sum by the count.'
   elif abs(does / should - 1) > 0.02:
     advice = (f'In all, yours are {does / should:.3g} times those. Look for a '
-              'divisor or a rate that depends on k or on the micro-step.')
+              'sum where a mean is due, or a factor that depends on k.')
   else:
     advice = 'Sum the loss, sum the count, and divide once: no mean of means.'
 
@@ -678,19 +684,19 @@ _NO_WEIGHTING = (
     'belongs to the update: a penalty, weight decay or clipping.')
 _COUPLED = (
     "The whole batch's gradient is no weighted sum of its micro-batches'. "
-    'Possible causes: BatchNorm (use GroupNorm or LayerNorm); a loss that '
-    'compares examples, such as a contrastive one; clipping each micro-batch; '
-    'or dropout, which does no harm (check again after model.eval()).')
+    'Possible causes: a loss that compares examples, such as a contrastive '
+    "one; a batch's statistics, as in BatchNorm; clipping each micro-batch; or "
+    'dropout, which does no harm (check again after model.eval()).')
 _STAGES = {
     'first_update': (
         'That is the first update. Possible causes: a mean of means or a wrong '
         'divisor; clipping or a schedule that acts per micro-step; BatchNorm; '
         'dropout. `check` tells more.'),
     'later_updates': (
-        'The first update did not fail. Possible causes: an accumulator that '
-        'is never cleared; a schedule or average that counts micro-steps; a '
-        'shuffle that depends on the batch size; or a wrong weighting that '
-        'Adam, clipping, a warm-up or equal counts hid at first.'),
+        'The first update did not fail. Possible causes: a wrong weighting '
+        'that rounding, Adam, clipping or a warm-up hid at first; an '
+        'accumulator that is never cleared; a schedule or average that counts '
+        'micro-steps; or a shuffle that depends on the batch size.'),
     'remainder': (
         'The full updates did not fail, and the last is short. Possible '
         'causes: it is dropped; it is divided by k; or a short micro-batch in '

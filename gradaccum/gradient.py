@@ -281,9 +281,9 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
 def _add_in_place(
     backward: Any, seeds: list, grads: list, is_real: Any) -> list:
   """Skips padding, since a NaN that has been added can't be taken out again."""
-  def has_gradient() -> Any:  # Of one array only: all would need a copy.
-    size = jnp.abs(min(*backward(seeds), key=jnp.size)).sum()
-    size = _average(size, is_real)
+  def has_gradient() -> Any:  # In the small arrays: all would need a copy.
+    [new], most = backward(seeds), max(2**14, min(x.size for x in grads))
+    size = _average(sum(abs(x).sum() for x in new if x.size <= most), is_real)
     return is_real | (jnp.isfinite(size) & (size > 0))
 
   def add(grads: list) -> list:
@@ -456,7 +456,8 @@ def _raw_keys(jaxpr: Any, keys: set[int]) -> set[int]:
       keys |= matching(eqn.invars, body.invars, inner)
     if eqn.primitive.name == 'random_wrap' or (
         not bodies and keys.intersection(map(id, eqn.outvars))):
-      keys |= {id(x) for x in eqn.invars[:1] if x.aval.dtype == np.uint32}
+      data = eqn.invars if eqn.primitive.name == 'select_n' else eqn.invars[:1]
+      keys |= {id(x) for x in data if x.aval.dtype == np.uint32}
   return keys
 
 

@@ -463,3 +463,34 @@ def test_the_search_for_a_cause_takes_a_few_copies_of_the_weights(k):
   _, peak = tracemalloc.get_traced_memory()
   tracemalloc.stop()
   assert peak < 8 * x[:, 0].nbytes + k * x[0, 0].nbytes  # The latter is `loop`.
+
+
+def test_a_long_sum_that_saturates_in_bfloat16_is_not_blamed():
+  @functools.partial(jax.jit, static_argnums=1)
+  def loop(tokens, k):
+    def loss(table, tokens):
+      return jnp.sin(table.astype('bfloat16')[tokens].astype('float32')).sum()
+
+    table = jax.random.normal(jax.random.key(0), (64, 16))
+    return sum(jax.grad(loss)(table, x) for x in jnp.split(tokens, k)) / 1000
+
+  tokens = np.random.default_rng(0).zipf(1.5, size=(16, 256)) % 64
+  report = check(loop, tokens, 4)
+  assert report.cause == 'rounding' and report.difference > 0.15
+
+
+def test_bfloat16_does_not_pass_a_small_array_that_is_wrong():
+  loop = jax_loop(lambda y: jnp.tanh(y).mean(), jnp.bfloat16)
+  assert not check(lambda x, k: (loop(x, k), 1e-3 * k / len(x)), X, 4)
+
+
+def test_a_few_flipped_signs_are_not_blamed():
+  def train(data, size, k):  # As Lion does, if one number rounds differently.
+    w = np.zeros(72)
+    for i in range(0, len(data), size * k):
+      signs = np.sign(summed(data[i:i + size * k], np.ones(1))).ravel()
+      signs[0] *= -1 if k > 1 else 1
+      w = w / 2 - signs
+    return w
+
+  assert check_training(train, X, 2, 2).cause == 'rounding'

@@ -45,6 +45,14 @@ def test_the_readmes_answer_makes_the_whole_batchs_update(k):
   assert helpers.gap((loss, moved), whole) < 1e-6
 
 
+def test_the_readmes_answer_takes_an_integer_mask_of_padding_alone():
+  model = nnx.Linear(3, 2, rngs=nnx.Rngs(0))
+  optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+  batch = readme_batch() | {'mask': np.zeros(8, int)}
+  assert readme_answer()[0](model, optimizer, batch, 4) == 0
+  assert not model.bias[...].any()
+
+
 def test_the_readmes_answer_carries_the_models_state():
   rngs = nnx.Rngs(0)
   model = nnx.Sequential(

@@ -168,6 +168,15 @@ def test_a_key_among_the_arguments_gives_new_draws(scanned, jit, create):
   assert len(set(drawn)) == 8 and drawn[:4] == drawn[8:]
 
 
+def test_a_key_that_is_chosen_among_two_gives_new_draws():
+  def loss_fn(w, x, one, other):
+    return w * x.sum(), 1, jax.random.normal(jnp.where(w > 0, one, other))
+
+  keys = map(jax.random.PRNGKey, (0, 1))
+  (_, draws), _ = value_and_grad(loss_fn, 4)(1.0, X, *keys)
+  assert len(set(draws.tolist())) == 4
+
+
 @both_ways
 def test_a_closed_over_key_and_other_integers_stay_as_they_are(scanned):
   key, pair = jax.random.key(0), np.uint32([3, 4])

@@ -447,6 +447,18 @@ def test_a_loss_is_kept_where_the_count_is_zero(scanned, in_place, w):
   assert (loss, grad) == (10 * w, 10)
 
 
+@any_adding
+def test_a_loss_of_zero_may_have_a_gradient_in_some_arrays_only(in_place):
+  def loss_fn(w, batch):
+    g, count = batch['g'].sum(), batch['count'].sum()
+    return w['wide'].sum() * g + w['narrow'] * count, count, ()
+
+  _, grads = value_and_grad(loss_fn, 4, in_place=in_place)(
+      {'wide': jnp.zeros(2), 'narrow': 0.0},
+      helpers.gradients([1, 2, 3, 4], [1, 0, 0, 0]))
+  assert grads['wide'].tolist() == [10, 10]
+
+
 @both_ways
 @any_adding
 @pytest.mark.parametrize('padded_loss', [

@@ -76,6 +76,8 @@ class Update:
                          f"batch's, to {gap / size:.0e} of their size.")
       report.notes[:0] = self._state_notes(whole.state)
     else:
+      loss = sum(row['loss_sum'] or 0 for row in report.rows)
+      self._same_loss = math.isclose(loss, whole.loss, rel_tol=0.1)
       report.verdict = self._explain(
           gap / size, whole.state, count == whole.examples, report.notes)
       report.headline = report.verdict.text
@@ -127,7 +129,8 @@ class Update:
 
     coarse = [x for x in ('bf16', 'f16') if f':{x}[' in program]
     gross = self._differing(*((0.25, 0.1) if coarse else (1e-2, 1e-4)))
-    if not gross:
+    # A gradient's long sums in 16 bits can be off by any amount.
+    if not gross or (coarse and self._same_loss):
       return verdict('rounding', "Can't tell", _ROUNDING.format(
           *(('16 bits', 'float32') if coarse else ('32 bits', 'float64'))))
     if not was_cut:

@@ -1,4 +1,4 @@
-"""Figures as text, at most 100 columns wide."""
+"""Figures as text, narrow enough for a notebook."""
 
 from collections.abc import Sequence
 import textwrap
@@ -27,7 +27,7 @@ def parts(size: memory.Parts) -> str:
 
 def prose(text: str) -> str:
   """Wraps text, but never between a figure and its unit."""
-  return textwrap.fill(text.replace(' MiB', '\0MiB'), 100).replace('\0', ' ')
+  return textwrap.fill(text.replace(' MiB', '\0MiB'), 92).replace('\0', ' ')
 
 
 def grid(rows: Sequence[Sequence[object]]) -> str:

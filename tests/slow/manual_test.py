@@ -41,9 +41,8 @@ def test_commands(repository):
   (repository / 'digits.csv').write_text('label' + ',pixel' * 784 + ''.join(
       f'\n{i % 10}' + f',{i}' * 784 for i in range(20)))
   for block in helpers.code_blocks('docs/reference.md', 'python'):
-    if 'import datasets' not in block:  # That one needs the network.
-      (repository / 'snippet.py').write_text(block)
-      shell('.venv/bin/python snippet.py', repository)
+    (repository / 'snippet.py').write_text(block)
+    shell('.venv/bin/python snippet.py', repository)
   assert list(map(len, data.load(str(repository / 'digits.npz')))) == [18, 2]
 
 

@@ -27,8 +27,7 @@ each = pytest.mark.parametrize('path', NOTEBOOKS, ids=lambda path: path.stem)
 # Every cell runs, but on less.
 SHORTER = {
     TUTORIAL: {'NUM_EPOCHS = 3': 'NUM_EPOCHS = 1',
-               'num_epochs=3': 'num_epochs=1',
-               'models.CNN(nnx.Rngs(0))': 'models.MLP(nnx.Rngs(0), width=8)'},
+               'num_epochs=3': 'num_epochs=1'},
     YOUR_MODEL: {'SEEDS = 3': 'SEEDS = 1',
                  'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]'}}
 
