@@ -184,7 +184,7 @@ class Flat:
       new = jax.tree.leaves(now.get(path, old))
       if len(new) != len(jax.tree.leaves(old)):
         raise ValueError(
-            f'loss_fn changes how many arrays {_name(path)} holds, and a loop '
+            f'loss_fn changes how many arrays {dotted(path)} holds, and a loop '
             'cannot carry that. Return them in aux.')
       after += new
     return result, after
@@ -212,7 +212,7 @@ def _is_node(x: Any) -> bool:
   return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _name(path: tuple) -> str:
+def dotted(path: tuple) -> str:
   return '.'.join(map(str, ['args' if path[0] else 'model', *path[1:]]))
 
 
@@ -232,7 +232,7 @@ class _Total(NamedTuple):
 def _zeros(weights: list, gradients: int = 1) -> _Total:
   axes = frozenset.intersection(*map(_varying, weights))
   loss, count = (_vary(jnp.zeros((), float), axes) for _ in range(2))
-  grads = [optax.tree.zeros_like(_widen(weights)) for _ in range(gradients)]
+  grads = [optax.tree.zeros_like(widen(weights)) for _ in range(gradients)]
   return _Total(loss, count, grads)
 
 
@@ -263,7 +263,7 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
     if in_place:
       return None, _add_in_place(backward, seeds, grads, is_real)
     new = [jnp.where(is_real | jnp.isfinite(x), x, jnp.zeros_like(x))
-           for x in _widen(*backward(seeds))]
+           for x in widen(*backward(seeds))]
     return new, optax.tree.add(grads, new)
 
   grads = total.grads + _zeros(weights, len(sums) - len(total.grads)).grads
@@ -273,7 +273,7 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
     if observe and i == 0:
       aux = aux, observe(flat.like_model(new), flat.like_model(grads[0]))
 
-  loss, count = _widen((jnp.where(is_real, loss, 0), count))
+  loss, count = widen((jnp.where(is_real, loss, 0), count))
   total = _Total(total.loss + loss, total.count + count, grads)
   return after, is_real, total, aux
 
@@ -310,7 +310,7 @@ def _has_gradient(x: Any) -> bool:
   return bool(calls)
 
 
-def _widen(tree: Any) -> Any:
+def widen(tree: Any) -> Any:
   """Sums need float32 at least: in bfloat16, 256 + 1 is 256."""
   return jax.tree.map(
       lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree)
@@ -351,13 +351,13 @@ def _check_weights(
 
   for path, dtype in zip(paths, map(jnp.result_type, weights), strict=False):
     if not jnp.issubdtype(dtype, jnp.inexact):
-      raise TypeError(f'Cannot train {_name(path)}, which is {dtype}. Leave it '
-                      'out of `wrt`, or pass it as an extra argument.')
+      raise TypeError(f'Cannot train {dotted(path)}, which is {dtype}. Leave '
+                      'it out of `wrt`, or pass it as an extra argument.')
     if '_overwrite_with_gradient' in path:
-      raise ValueError(f'Cannot accumulate {_name(path)}: its gradient is new '
+      raise ValueError(f'Cannot accumulate {dotted(path)}: its gradient is new '
                        'FP8 state, which must not be summed. Use bfloat16.')
     if in_place and dtype.itemsize < 4:
-      raise TypeError(f'Cannot add in place: {_name(path)} is {dtype}, and '
+      raise TypeError(f'Cannot add in place: {dotted(path)} is {dtype}, and '
                       'sums need float32. Widen it, or leave `in_place` out.')
 
 
@@ -385,7 +385,7 @@ def _trace(step: Callable, flat: Flat, axes: frozenset, params: dict,
   after, is_real, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
 
   raw_keys = _raw_keys(jaxpr, set())
-  keys = [i for i in flat.bare if _is_key(arrays[i])
+  keys = [i for i in flat.bare if is_key(arrays[i])
           or (id(jaxpr.invars[i]) in raw_keys and arrays[i].ndim)]
 
   sources = _sources(jaxpr)
@@ -425,13 +425,13 @@ def _add(program: _Program, fixed: tuple, arrays: list, total: _Total,
 
 def _fold_key(key: Any, index: Any) -> Any:
   """Returns the key of micro-step `index`. The first gets `key` itself."""
-  if key.ndim > (0 if _is_key(key) else 1):
+  if key.ndim > (0 if is_key(key) else 1):
     return jax.vmap(_fold_key, (0, None))(key, index)
   # Negative, since `fold_in(key, 1)` equals `split(key)[1]`, which may be used.
   return jnp.where(index == 0, key, jax.random.fold_in(key, -jnp.int32(index)))
 
 
-def _is_key(x: Any) -> bool:
+def is_key(x: Any) -> bool:
   return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 

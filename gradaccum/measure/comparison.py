@@ -14,6 +14,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradaccum import checks
+from gradaccum.gradient import dotted
+from gradaccum.gradient import is_key
 from gradaccum.measure import memory
 from gradaccum.measure import record
 from gradaccum.measure import room
@@ -164,18 +166,18 @@ class Update:
     flat = self.replay.flat
     moved = {flat.paths[i][:-1] for i, x in state.items()
              if not np.array_equal(x, self.before[i])}
-    return [_name(path) for path, node in nnx.iter_graph(flat.objects)
+    return [dotted(path) for path, node in nnx.iter_graph(flat.objects)
             if isinstance(node, nnx.BatchNorm) and path in moved]
 
   def _state_notes(self, state: dict[int, Any]) -> list[str]:
     """Names the state that k forward passes leave otherwise than one does."""
     differing = [
         i for i, x in state.items() if np.shape(x) == np.shape(self.after[i])
-        and not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+        and not is_key(x)
         and not np.allclose(self.after[i], x, 1e-3, equal_nan=True)]
     if not differing:
       return []
-    names = ', '.join(_name(self.replay.flat.paths[i]) for i in differing[:4])
+    names = ', '.join(dotted(self.replay.flat.paths[i]) for i in differing[:4])
     ours, theirs = (
         np.ravel(x[differing[0]]).astype(float) for x in (self.after, state))
     at = np.abs(ours - theirs).argmax()
@@ -209,10 +211,6 @@ def _may_be_from_joining(verdict: checks.Verdict) -> bool:
   if verdict.right:
     return min(verdict.right) < 1e-2 * max(verdict.right)
   return verdict.cause not in (None, 'rounding')
-
-
-def _name(path: tuple) -> str:
-  return '.'.join(map(str, ['args'] * path[0] + [*path[1:]])) or 'the model'
 
 
 def _norm(x: np.ndarray) -> float:

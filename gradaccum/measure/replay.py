@@ -162,7 +162,7 @@ class Replay:
 @jax.jit
 def zeros(weights: Tree) -> Tree:
   """Returns an empty accumulator. Plain zeros would forget the sharding."""
-  return jax.tree.map(lambda w: jnp.where(False, _widen(w), 0), weights)
+  return jax.tree.map(lambda w: jnp.where(False, w, 0), gradient.widen(weights))
 
 
 @jax.tree_util.register_static
@@ -175,7 +175,7 @@ class _Input:
 
 def _backward_pass(inputs: tuple, backward: Callable) -> list:
   [grads] = _resolve(backward, inputs)(jnp.ones(()))
-  return jax.tree.map(_widen, grads)
+  return gradient.widen(grads)
 
 
 def _resolve(tree: Tree, inputs: tuple) -> Tree:
@@ -183,7 +183,3 @@ def _resolve(tree: Tree, inputs: tuple) -> Tree:
   return jax.tree.map(
       lambda x: leaves[x.position] if isinstance(x, _Input) else x, tree,
       is_leaf=lambda x: isinstance(x, _Input))
-
-
-def _widen(x: jax.Array) -> jax.Array:
-  return x.astype(jnp.result_type(x, jnp.float32))

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradaccum import parallel
+from gradaccum.gradient import is_key
 from gradaccum.measure.memory import Tree
 
 
@@ -77,21 +78,17 @@ def _arrays(variables: Any) -> Tree:
 def unwrap_keys(tree: Tree) -> Tree:
   """Turns random keys into plain numbers, for whatever can't take keys."""
   return jax.tree.map(
-      lambda x: jax.random.key_data(x) if _is_key(x) else x, tree)
+      lambda x: jax.random.key_data(x) if is_key(x) else x, tree)
 
 
 def wrap_keys(tree: Tree, like: Tree) -> Tree:
   def wrap_one(x: Any, key: Any) -> Any:
-    if not _is_key(key):
+    if not is_key(key):
       return x
     impl = jax.random.key_impl(jnp.zeros((), key.dtype))
     return jax.random.wrap_key_data(x, impl=impl)
 
   return jax.tree.map(wrap_one, tree, like)
-
-
-def _is_key(x: Any) -> bool:
-  return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
 
 
 def _like(tree: Tree, values: Tree) -> Tree:

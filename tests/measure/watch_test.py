@@ -105,7 +105,7 @@ def test_it_changes_nothing_and_explains_batchnorm():
   report = watch(loss_fn, model, X[:32], 4)
   assert gap(arrays(model), arrays(make())) == 0
   assert report.difference > 0.01
-  assert re.match(r'Fail.*BatchNorm \(layers.1\).*dropout', words(report))
+  assert re.match(r'Fail.*BatchNorm \(model.layers.1\).*dropout', words(report))
   assert 'match' not in str(report)
 
 
@@ -259,7 +259,8 @@ def test_state_that_moves_k_times_is_named():
   model = helpers.Weight()
   model.average = nnx.Variable(jnp.zeros(()))
   assert re.match(
-      'Pass.*4 times: average. It left 0.3439 where the whole batch leaves 0.1',
+      'Pass.*4 times: model.average. It left 0.3439 where the whole batch '
+      'leaves 0.1',
       words(watch(averaging, model, X[:4, 0], 4)))
 
 

@@ -206,7 +206,8 @@ def test_other_options_and_a_batch_larger_than_the_data(
       dropout_rate=0.1, accumulation='loop', batch_size=64, num_epochs=3)
   model = train.train_and_evaluate(config, tmp_path)
   out, metrics = capsys.readouterr().out, lines(tmp_path / 'metrics.jsonl')
-  assert 'BatchNorm (norm0.batch, norm1.batch) takes' in ' '.join(out.split())
+  layers = 'model.norm0.batch, model.norm1.batch'
+  assert f'BatchNorm ({layers}) takes' in ' '.join(out.split())
   assert out.count('writes no TensorBoard events') == 1
   assert '\r' in out  # The progress bar.
   assert [m['examples'] for m in metrics] == [40] * 3
