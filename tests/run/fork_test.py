@@ -141,7 +141,7 @@ def test_a_mistake_in_a_step_shows_in_the_table(tiny, tmp_path, capsys, name):
 def test_the_table_shows_the_move_of_a_forks_optimizer(tiny, tmp_path, capsys):
   out = first_table(tiny, tmp_path, capsys, create_optimizer=lambda *_: (
       optax.adam(0.25), optax.constant_schedule(0.25)))
-  assert re.search('moved the weight by [+-]0.2500,.*Only plain SGD',
+  assert re.search('moved the weight by [+-]0.2500,.*Plain SGD would',
                    ' '.join(out.split()))
 
 
