@@ -17,6 +17,9 @@ from gradaccum.mnist import data
 import helpers
 import train
 
+# These clone and install the project, so a copy in Flax's examples skips them.
+collect_ignore = [] if (helpers.ROOT / '.git').exists() else ['slow']
+
 # `make test` asks the compiler to hurry. In these versions it can hurry more.
 if 'level=0' in os.environ.get('XLA_FLAGS', '') and (
     jax.__version_info__[:2] in [(0, 7), (0, 10)]):

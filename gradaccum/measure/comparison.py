@@ -60,7 +60,6 @@ class Update:
 
     count = _divisor(whole.examples, report)
     self._truth = truth = self._mean(whole.grads, count)
-    whole = whole._replace(grads=[])  # Frees them.
     size = math.hypot(*map(_norm, truth.values()))
     gap = math.hypot(*(_norm(self._ours[x] - truth[x]) for x in truth))
     report.rows[-1].update(difference=record.ratio(gap, size), whole_batch={
@@ -88,8 +87,9 @@ class Update:
     return self.replay.run(self.before, batch, beside=memory.nbytes(self.grads))
 
   def _mean(self, grads: list, count: float) -> Named:
-    named = record.named(self.replay.flat.like_model(grads))
-    return {name: np.asarray(x) / (count or 1) for name, x in named.items()}
+    """Empties `grads`, so that each array is freed as its mean is made."""
+    means = [np.asarray(grads.pop(0)) / (count or 1) for _ in range(len(grads))]
+    return record.named(self.replay.flat.like_model(means))
 
   def _differing(self, own_share: float, typical_share: float) -> list[str]:
     """Names the arrays that differ by more than a share of their own norm.

@@ -36,7 +36,7 @@ class Footprint(memory.Call):
   notes: list[str]
 
   def __repr__(self) -> str:
-    total = tables.prose(
+    total = (
         f"XLA's peak is {mib(self.peak)}: arguments {mib(self.arguments)}, "
         f'results {mib(self.results)}, temporaries {mib(self.temporaries)}.')
     return '\n'.join([

@@ -1,5 +1,6 @@
 """Whole runs on a tiny data set: what they return, print and write."""
 
+import itertools
 import json
 import logging
 import re
@@ -303,11 +304,12 @@ def test_the_first_updates_time_counts_and_its_compiling_does_not(
     return real(*args)
 
   monkeypatch.setattr(train, 'scan_update', update)
-  monkeypatch.setattr(time, 'time', lambda: now[0])
+  ticks = itertools.count()  # Orbax divides by how long a save took.
+  monkeypatch.setattr(time, 'time', lambda: now[0] + 1e-6 * next(ticks))
   config = make_config(tiny, batch_size=40, num_epochs=1, trace_every=0)
   train.train_and_evaluate(config, tmp_path)
   [epoch] = lines(tmp_path / 'metrics.jsonl')
-  assert epoch['examples_per_second'] == approx(40 / 8)
+  assert epoch['examples_per_second'] == approx(40 / 8, rel=0.01)
 
 
 @pytest.mark.parametrize('rate, collapses', [

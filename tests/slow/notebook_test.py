@@ -9,10 +9,10 @@ import sys
 import tempfile
 import types
 
-import nbclient
-import nbformat
 import pytest
 
+nbclient = pytest.importorskip('nbclient')
+nbformat = pytest.importorskip('nbformat')
 pytestmark = pytest.mark.slow
 
 HERE = pathlib.Path(__file__).parent
@@ -161,11 +161,13 @@ def test_the_tutorial_arrives_at_the_readmes_answer():
   assert loss in sources and step in sources
 
 
-@pytest.mark.parametrize('path', WRONG_ANSWERS, ids=lambda path: path.stem)
-def test_in_tree_mode_it_runs_and_fails_wrong_answers(path, monkeypatch):
+# The first tutorial's shortest loops need `nnx.grad` to return a `State`.
+@pytest.mark.parametrize(
+    'path, graph_updates', [(TUTORIAL, True), (YOUR_MODEL, False)])
+def test_wrong_answers_fail(path, graph_updates, monkeypatch):
   from helpers import HURRY
 
-  monkeypatch.setenv('NNX_GRAPH_UPDATES', 'false')
+  monkeypatch.setenv('NNX_GRAPH_UPDATES', str(graph_updates).lower())
   monkeypatch.setenv('XLA_FLAGS', HURRY)
   notebook = read_shortened(path)
   notebook.cells = [
@@ -176,8 +178,8 @@ def test_in_tree_mode_it_runs_and_fails_wrong_answers(path, monkeypatch):
       answers(notebook), WRONG_ANSWERS[path], strict=True):
     assert answer.count(part) == 1
     wrong += [answer.replace(part, x) for x in tries]
-  in_tree_mode = 'import flax; assert not flax.config.nnx_graph_updates'
-  run(notebook, [*wrong, in_tree_mode], [False] * len(wrong), path.parent)
+  mode = f'import flax; assert flax.config.nnx_graph_updates is {graph_updates}'
+  run(notebook, [*wrong, mode], [False] * len(wrong), path.parent)
 
 
 def test_on_colabs_versions(repository, tmp_path, monkeypatch):

@@ -74,7 +74,7 @@ def test_prediction_is_within_a_fifth_of_reality(name):
 
 
 @pytest.mark.parametrize('limit, outcome', [
-    (900, 'gradients match'), (600, 'Skipped the update')])
+    (900, "the whole batch's"), (600, 'Skipped the update')])
 def test_watch_stays_within_its_limit(limit, outcome):
   # By default glibc keeps freed arrays of this size: 170 to 330 MiB of them.
   text, growth = in_a_fresh_process(
