@@ -13,7 +13,6 @@ import functools
 import hashlib
 from typing import Any, NamedTuple
 import warnings
-import weakref
 
 from flax import nnx
 import jax
@@ -498,7 +497,7 @@ def _fingerprint(jaxpr: Any, constants: list) -> tuple:
   """Returns all that decides what a program computes, in a hashable form.
 
   Its text would not do, as that leaves out inner constants and callbacks.
-  It adds the former to `constants`, and holds no reference to them.
+  It adds the former to `constants`, and covers the values of small ones only.
   """
   numbers: dict[int, int] = {}
 
@@ -508,12 +507,9 @@ def _fingerprint(jaxpr: Any, constants: list) -> tuple:
     if isinstance(x, core.Literal):
       return describe(np.asarray(x.val)), x.aval
     if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-      own = [c if isinstance(c, jax.Array) else np.asarray(c)
-             for c in getattr(x, 'consts', ())]
-      constants.extend(own)
-      return _fingerprint(getattr(x, 'jaxpr', x), constants), describe(own)
-    if isinstance(x, jax.Array):
-      return id(x)
+      constants.extend(own := getattr(x, 'consts', ()))
+      values = [np.asarray(c) for c in own if _is_small(c)]
+      return _fingerprint(getattr(x, 'jaxpr', x), constants), describe(values)
     if isinstance(x, np.ndarray):
       return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
     return tuple(map(describe, x)) if type(x) in (tuple, list) else x
@@ -534,8 +530,9 @@ def _fingerprint(jaxpr: Any, constants: list) -> tuple:
 def _jit(function: Callable, program: _Program, *static: Any) -> Callable:
   """Like `jax.jit`, but equal programs share their compiled code."""
   constants: list = []
-  compiled = _cache(
-      function, _fingerprint(program.jaxpr, constants), program[1:], static)
+  key = function, _fingerprint(program.jaxpr, constants), program[1:], static
+  # Code keeps alive what an inner `jit` closes over, so don't cache much of it.
+  compiled = _cache(*key) if all(map(_is_small, constants)) else {}
   function = functools.partial(function, program, *static)
   traced = jax.jit(function)
 
@@ -548,8 +545,6 @@ def _jit(function: Callable, program: _Program, *static: Any) -> Callable:
     if types not in compiled:
       donating = jax.jit(function, donate_argnames='total')
       compiled[types] = donating.lower(*inputs).compile()
-      for x in constants:  # The code has a copy of each, so let it go with it.
-        weakref.finalize(x, compiled.clear)
     return compiled[types](*inputs)
 
   return run
@@ -558,6 +553,11 @@ def _jit(function: Callable, program: _Program, *static: Any) -> Callable:
 @functools.lru_cache(maxsize=1024)
 def _cache(*key: Any) -> dict:
   return {}
+
+
+def _is_small(x: Any) -> bool:
+  is_opaque = isinstance(x, jax.Array) and (is_key(x) or _is_traced(x))
+  return np.size(x) <= 256 and not is_opaque
 
 
 def _is_traced(tree: Any) -> bool:

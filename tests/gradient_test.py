@@ -250,9 +250,10 @@ def test_mixed_precision_costs_one_copy_of_the_weights(monkeypatch):
   ours = copies(scan, x)
   assert ours < alone + 1.05
 
-  # The control: without the barrier, XLA keeps a cast of every weight.
+  # The control: without the barrier, XLA keeps the weights' casts alive.
+  # That costs 0.15 copies here in JAX 0.10.2, and 0.07 in 0.12.1.
   monkeypatch.setattr(gradient, '_keep_in_loop', lambda tree, _: tree)
-  assert copies(scan, x) > ours + 0.1
+  assert copies(scan, x) > ours + 0.05
 
 
 class Adapted(nnx.Module):

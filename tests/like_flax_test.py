@@ -74,6 +74,7 @@ def in_callback(w, read):
     lambda w, read: w * read(),
     lambda w, read: w * jnp.asarray(np.full(99, read(), 'f'))[7],
     lambda w, read: jax.jit(lambda w: w * np.full(99, read(), 'f'))(w)[7],
+    lambda w, read: jax.jit(lambda w: w * np.full(999, read(), 'f'))(w)[7],
     in_backward_rule, in_callback])
 def test_a_closed_over_value_is_read_on_each_call(scanned, use):
   def loss_fn(w, g):
