@@ -71,8 +71,8 @@ def micro_step(model: nnx.Module, batch: data.Batch) -> tuple:
     scores = Scores(*loss_fn(model, batch))
     return scores.loss, scores
 
-  # `has_aux` passes the scores through. Keep only the weights' gradients: a
-  # model may hold integer counters too.
+  # `has_aux` passes the scores through. `allow_int` lets the model hold integer
+  # counters, as dropout does. Of the gradients, we keep only the weights'.
   grads, scores = nnx.grad(summed_loss, has_aux=True, allow_int=True)(model)
   return nnx.state(grads, nnx.Param), scores
 
@@ -91,7 +91,7 @@ def scan_update(model: nnx.Module, optimizer: nnx.Optimizer,
 
   def turn(carry: tuple, batch: data.Batch) -> tuple:
     accumulator, state = carry
-    copy = nnx.merge(graphdef, weights, state, copy=True)  # This turn's own.
+    copy = nnx.merge(graphdef, weights, state, copy=True)  # Free to change.
     grads, scores = micro_step(copy, batch)  # Its memory is freed on return.
     accumulator = optax.tree.add(accumulator, grads)  # Sum.
     carry = accumulator, nnx.state(copy, nnx.Not(nnx.Param))
@@ -151,7 +151,7 @@ def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer,
   """
   grads, scores = micro_step(model, batch)
   observed = observe(model, grads, optimizer.opt_state)
-  count += scores.count  # Count. Optax passes it on to `by_count`.
+  count += scores.count  # Count. `with_multisteps` divides by it.
   optimizer.update(model, grads, count=count)  # Sum, and on call k, divide.
   return count, (scores, observed)
 

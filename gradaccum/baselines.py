@@ -12,6 +12,7 @@ from flax import nnx
 import jax
 import optax
 
+from gradaccum import edge_cases
 from gradaccum import gradient
 
 
@@ -56,11 +57,11 @@ def _add(
     micro_step: Callable, model: nnx.Module, sums: tuple, batch: Any,
     observe: Callable, is_last: Any,
 ) -> tuple:
-  before = jax.tree.map(lambda x: x, nnx.state(model, nnx.Param))
+  before = edge_cases.shallow_copy(nnx.state(model, nnx.Param))
   grads, scores = micro_step(model, batch)
   # If the forward pass writes to the weights, keep only the last write.
-  nnx.update(model, jax.tree.map(
-      lambda new, old: new if new is old else jax.lax.select(is_last, new, old),
+  nnx.update(model, edge_cases.where_written(
+      lambda new, old: jax.lax.select(is_last, new, old),
       nnx.state(model, nnx.Param), before))
 
   _, count, _ = scores

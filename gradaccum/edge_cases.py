@@ -16,14 +16,14 @@ from gradaccum import parallel
 
 
 def guard_micro_step(micro_step: Callable) -> Callable:
-  """Keeps padding's NaNs out of the sums, and widens the gradient for them.
+  """Keeps padding's NaNs out of the sums, and casts the gradient to float32.
 
   A micro-batch of padding alone may compute 0 / 0, in BatchNorm for instance.
   """
 
   @functools.wraps(micro_step)
   def guarded(model: nnx.Module, batch: Any) -> tuple:
-    weights, state = _copy(nnx.state(model, nnx.Param, ...))
+    weights, state = shallow_copy(nnx.state(model, nnx.Param, ...))
     grads, scores = micro_step(model, batch)
     # A count of 0 may still come with a real loss, as in object detection.
     has_loss = jnp.isfinite(scores.loss) & (scores.loss != 0)
@@ -33,7 +33,7 @@ def guard_micro_step(micro_step: Callable) -> Callable:
       return jnp.where(real | jnp.isfinite(x), x, fallback)
 
     new_weights, new_state = nnx.state(model, nnx.Param, ...)
-    nnx.update(model, _where_written(unless_nan, new_weights, weights),
+    nnx.update(model, where_written(unless_nan, new_weights, weights),
                optax.tree.where(real, new_state, state))
     sums = optax.tree.cast(grads, float), scores
     return jax.tree.map(unless_nan, sums, optax.tree.zeros_like(sums))
@@ -50,7 +50,7 @@ def guard_multisteps(turn: Callable) -> Callable:
   @functools.wraps(turn)
   def guarded(model: nnx.Module, optimizer: nnx.Optimizer, *args: Any,
               **kwargs: Any) -> Any:
-    before = _copy(nnx.state(model, nnx.Param))
+    before = shallow_copy(nnx.state(model, nnx.Param))
     result = turn(model, optimizer, *args, **kwargs)
 
     applied = optimizer.opt_state.mini_step[...] == 0  # It wraps around at k.
@@ -72,15 +72,16 @@ def keep_written_weights(
   """
   copy = nnx.merge(*nnx.split(model), copy=True)
   loss_fn(copy, jax.tree.map(lambda x: x[0], batches))
-  nnx.update(model, _where_written(
+  nnx.update(model, where_written(
       lambda new, _: parallel.mean_over_devices(new),
       nnx.state(copy, nnx.Param), nnx.state(model, nnx.Param)))
 
 
-def _copy(state: Any) -> Any:
+def shallow_copy(state: Any) -> Any:
   """Returns new variables that hold the same arrays."""
   return jax.tree.map(lambda x: x, state)
 
 
-def _where_written(f: Callable, new: Any, old: Any) -> Any:
+def where_written(f: Callable, new: Any, old: Any) -> Any:
+  """Applies `f(new, old)` to the arrays that the forward pass replaced."""
   return jax.tree.map(lambda x, y: x if x is y else f(x, y), new, old)

@@ -280,7 +280,7 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
 def _add_in_place(
     backward: Any, seeds: list, grads: list, is_real: Any) -> list:
   """Skips padding, since a NaN that has been added can't be taken out again."""
-  def has_gradient() -> Any:  # In the small arrays: all would need a copy.
+  def has_gradient() -> Any:  # Tests only small arrays, to save memory.
     [new], most = backward(seeds), max(2**14, min(x.size for x in grads))
     size = _average(sum(abs(x).sum() for x in new if x.size <= most), is_real)
     return is_real | (jnp.isfinite(size) & (size > 0))
@@ -531,7 +531,7 @@ def _jit(function: Callable, program: _Program, *static: Any) -> Callable:
   """Like `jax.jit`, but equal programs share their compiled code."""
   constants: list = []
   key = function, _fingerprint(program.jaxpr, constants), program[1:], static
-  # Code keeps alive what an inner `jit` closes over, so don't cache much of it.
+  # Cached code would keep an inner `jit`'s large closed-over arrays alive.
   compiled = _cache(*key) if all(map(_is_small, constants)) else {}
   function = functools.partial(function, program, *static)
   traced = jax.jit(function)
