@@ -43,6 +43,7 @@ benchmark: $(VENV)/.run
 	$(BIN)/python -m benchmarks.conv
 	$(BIN)/python -m benchmarks.transformer
 	$(BIN)/python -m benchmarks.multisteps
+	$(BIN)/python -m benchmarks.memory
 
 $(BASE):
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("gradaccum needs Python 3.11 or newer: make PYTHON=python3.11")'

@@ -1,8 +1,9 @@
-"""Prints the compiled peaks that docs/memory.md quotes. Runs no model.
+"""Prints the peaks of docs/memory.md, for an H100 and a CPU. Runs no step.
 
   python -m benchmarks.memory
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from flax import nnx
@@ -10,29 +11,15 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from benchmarks import gpt2
+from benchmarks import steps
+from benchmarks.steps import ADAMW
+from benchmarks.steps import scan
 import gradaccum
-from gradaccum.measure import memory
-from gradaccum.measure import sizing
-from gradaccum.measure import tables
-from gradaccum.mnist import data
-from gradaccum.mnist import models
-from gradaccum.run import sizes
-import train
+from gradaccum.measure import memory, tables
+import models
 
-ROWS = 32
-CNN = nnx.eval_shape(lambda: models.CNN(nnx.Rngs(0)))
-MLP = nnx.eval_shape(lambda: models.MLP(nnx.Rngs(0)))
-SGD, ADAM = optax.sgd(0.1, 0.9), optax.adam(1e-3)
-CLIPPED = optax.chain(optax.clip_by_global_norm(0.5), ADAM)
-
-
-class Rematerialised(models.CNN):
-  """Computes each block's activations again for the backward pass."""
-
-  def __call__(self, x: jax.Array, *_: Any) -> jax.Array:  # type: ignore[override]
-    for conv in self.conv1, self.conv2:
-      x = jax.checkpoint(lambda f, x: self.pool(nnx.relu(f(x))))(conv, x)
-    return self.dense2(nnx.relu(self.dense1(x.reshape(len(x), -1))))
+SGD = optax.sgd(0.1, 0.9)
 
 
 class Deep(nnx.Module):
@@ -41,7 +28,7 @@ class Deep(nnx.Module):
   def __init__(self, remat: bool) -> None:
     self.remat, self.kernels = remat, nnx.Param(jnp.zeros((16, 2, 28, 112)))
 
-  def __call__(self, x: jax.Array, *_: Any) -> jax.Array:
+  def __call__(self, x: jax.Array) -> jax.Array:
     def block(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, None]:
       return x + nnx.gelu(x @ kernel[0]) @ kernel[1].T, None
 
@@ -49,81 +36,77 @@ class Deep(nnx.Module):
     return jax.lax.scan(body, x[..., 0], self.kernels[...])[0].mean(1)[:, :10]
 
 
-def ours(
-    model: Any, tx: Any, rows: int, k: int, name: str = 'scan',
-    donate: bool = True,
-) -> Any:
-  """The peak of one of train.py's steps."""
-  update, tx = train.strategies(tx, k)[name]
-  if not donate:  # Only the outermost `jit` has a say.
-    update = nnx.jit(update, static_argnums=(3, 4))
-  optimizer = sizing.abstract_optimizer(model, tx)
-  batch = data.blank_batch(rows)
-  return sizes.of_update(update, model, optimizer, batch, k)[0].peak
+def outside_the_scan(model: Any, batch: tuple) -> Any:
+  def loss(model: Any) -> jax.Array:
+    batches = jax.tree.map(lambda x: x.reshape(32, -1, *x.shape[1:]), batch)
+    return jax.lax.map(lambda x: steps.loss_fn(model, x)[0], batches).sum()
+
+  return nnx.grad(loss)(model)
 
 
-def plain(
-    model: Any, tx: Any, donate: bool, k: int = 1, rows: int = ROWS
-) -> Any:
-  """An ordinary training call. With k > 1, its loss holds a scan."""
+def language_model(
+    device: str, wrap: Callable, donate: bool, chunked: bool = False) -> float:
+  """Returns the peak in MiB of the step that docs/memory.md writes out."""
+  def loss_fn(model: gpt2.GPT2, tokens: jax.Array) -> jax.Array:
+    def losses(pair: tuple) -> jax.Array:
+      return optax.softmax_cross_entropy_with_integer_labels(
+          model.embed.attend(pair[0]), pair[1])
 
-  def loss(model: Any, batch: data.Batch) -> jax.Array:
-    if k == 1:
-      return train.loss_fn(model, batch)[0] / rows
-    batches = jax.tree.map(lambda x: x.reshape(k, rows, *x.shape[1:]), batch)
-    losses = jax.lax.map(lambda b: train.loss_fn(model, b)[0], batches)
-    return losses.mean() / rows
+    hidden, labels = model(tokens[:, :-1]), tokens[:, 1:]
+    if not chunked:
+      return losses((hidden, labels)).mean()
+    chunks = hidden.reshape(-1, 128, 768), labels.reshape(-1, 128)
+    return jax.lax.map(jax.checkpoint(losses), chunks).mean()
 
-  def update(carry: Any, batch: data.Batch) -> Any:
-    model, opt_state = carry
-    grads = jax.grad(loss)(model, batch)
-    change, opt_state = tx.update(grads, opt_state, model)
-    return optax.apply_updates(model, change), opt_state
+  def step(model: Any, optimizer: Any, tokens: jax.Array) -> None:
+    optimizer.update(model, nnx.grad(loss_fn)(model, tokens))
 
-  return memory.peak_of(
-      jax.jit(update, donate_argnums=(0,) if donate else ()),
-      (model, jax.eval_shape(tx.init, model)), data.blank_batch(k * rows))
+  def create() -> tuple:
+    model = gpt2.GPT2(nnx.Rngs(0))
+    return model, nnx.Optimizer(model, wrap(ADAMW, 8), wrt=nnx.Param)
+
+  return gradaccum.footprint(
+      nnx.jit(step, donate_argnums=(0, 1) if donate else ()),
+      *nnx.eval_shape(create), jax.ShapeDtypeStruct((8, 257), 'int32'),
+      gpu=None if device == 'cpu' else device).peak / memory.MIB
+
+
+def show(title: str, size: Callable, rows: dict[str, tuple]) -> None:
+  devices = steps.devices('h100')
+  print('\n' + tables.grid([
+      [title, *devices],
+      *([name, *(f'{size(x, *how):,.2f}' for x in devices)]
+        for name, how in rows.items())]), flush=True)
 
 
 def main() -> None:
-  print(f'JAX {jax.__version__} on {jax.default_backend()}\n\nCNN, batch 1,024')
-  print(tables.grid([
-      ['k', 'none', 'loop', 'multisteps', 'scan', 'gradient outside the scan'],
-      *([k, *(tables.mib(ours(CNN, SGD, 1024, k, name))
-              for name in ('none', 'loop', 'multisteps', 'scan')),
-         tables.mib(plain(CNN, SGD, True, k, 1024 // k))] for k in (8, 32))]))
+  print(f"XLA's estimates, with JAX {jax.__version__}")
+  theirs, ours = optax.MultiSteps, gradaccum.MultiSteps
+  net, row = gpt2.small(512, 8, 4), steps.text(1, 32)
+  show('a transformer, in copies of the weights', steps.copies, {
+      'no accumulation': (net, row, ADAMW),
+      'optax.MultiSteps, not donated':
+          (net, row, theirs(ADAMW, 8), steps.whole, False),
+      'optax.MultiSteps': (net, row, theirs(ADAMW, 8)),
+      'gradaccum.MultiSteps': (net, row, ours(ADAMW, 8)),
+      'value_and_grad': (net, steps.text(8, 32), ADAMW, scan(8))})
 
-  size = memory.nbytes(MLP)
-  print(f'\nMLP, micro-batch {ROWS}, in copies of its {tables.mib(size)}')
-  columns = []
-  for tx in CLIPPED, ADAM:
-    for donate in True, False:
-      columns.append({
-          'no accumulation': plain(MLP, tx, donate),
-          **{f'optax.MultiSteps, k = {k}': plain(
-              MLP, optax.MultiSteps(tx, k), donate) for k in (1, 8)},
-          'gradaccum.MultiSteps, k = 8': plain(
-              MLP, gradaccum.MultiSteps(tx, 8), donate),
-          'our scan, k = 8': ours(MLP, tx, 8 * ROWS, 8, donate=donate)})
-  print(tables.grid([
-      ['', 'clip + Adam', 'not donated', 'Adam alone', 'not donated'],
-      *([name, *(f'{column[name] / size:.1f}' for column in columns)]
-        for name in columns[0])]))
+  show("distilgpt2's sizes, in MiB", language_model, {
+      'as it is': (theirs, False), 'donated': (theirs, True),
+      'and the loss in chunks': (theirs, True, True),
+      'and gradaccum.MultiSteps': (ours, True, True)})
 
-  remat = nnx.eval_shape(lambda: Rematerialised(nnx.Rngs(0)))
-  scan, cnn = ours(MLP, ADAM, 256, 8), ours(CNN, SGD, 1024, 8)
-  remedies = {
-      'k = 8 to 16 (CNN)': (cnn, ours(CNN, SGD, 1024, 16)),
-      'k = 8 to 16 (MLP)': (scan, ours(MLP, ADAM, 256, 16)),
-      'rematerialise (CNN)': (cnn, ours(remat, SGD, 1024, 8)),
-      'rematerialise (16 scanned blocks)': (
-          ours(Deep(False), SGD, 1024, 8), ours(Deep(True), SGD, 1024, 8)),
-      'Adam to momentum (MLP)': (scan, ours(MLP, SGD, 256, 8)),
-      'Adam to Adafactor (MLP)': (scan, ours(MLP, optax.adafactor(1), 256, 8))}
-  print('\n' + tables.grid([
-      ['remedy', 'before', 'after', 'saving'],
-      *([name, tables.mib(old), tables.mib(new), f'{1 - new / old:.0%}']
-        for name, (old, new) in remedies.items())]))
+  cnn, mlp = models.CNN(nnx.Rngs(0)), models.MLP(nnx.Rngs(0))
+  many, few = steps.images(1024), steps.images(256)
+  show('remedies, in MiB', steps.peak, {
+      'CNN, k = 1': (cnn, many, SGD), 'k = 8': (cnn, many, SGD, scan(8)),
+      'k = 32': (cnn, many, SGD, scan(32)),
+      'k = 32, gradient outside the scan': (cnn, many, SGD, outside_the_scan),
+      'MLP, k = 1': (mlp, few, ADAMW), 'MLP, k = 8': (mlp, few, ADAMW, scan(8)),
+      'with momentum': (mlp, few, SGD, scan(8)),
+      'with Adafactor': (mlp, few, optax.adafactor(1e-3), scan(8)),
+      '16 blocks, k = 8': (Deep(False), many, SGD, scan(8)),
+      'with remat': (Deep(True), many, SGD, scan(8))})
 
 
 if __name__ == '__main__':

@@ -15,9 +15,8 @@ from flax import nnx
 import jax
 
 from configs import quick
-from gradaccum.mnist import data
-from gradaccum.run import logs
-from gradaccum.run import sizes
+import input_pipeline
+from support import workdirs
 import train
 
 
@@ -27,11 +26,10 @@ def run(epochs: int) -> tuple[float, float]:
     process = subprocess.Popen(
         [sys.executable, train.__file__.replace('train.py', 'main.py'),
          '--config=quick', f'--config.num_epochs={epochs}',
-         f'--workdir={workdir}'], stdout=subprocess.DEVNULL,
-        env=os.environ | {'JAX_ENABLE_COMPILATION_CACHE': 'false'})
+         f'--workdir={workdir}'], stdout=subprocess.DEVNULL)
     peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024  # Linux counts KiB.
-    lines = logs.read(pathlib.Path(workdir), 'metrics')
-    rate = statistics.median(line['examples_per_second'] for line in lines)
+    lines = workdirs.read_log(pathlib.Path(workdir), 'metrics')
+    rate = statistics.median(line['examples_per_second'] for _, line in lines)
   return rate, peak
 
 
@@ -40,11 +38,11 @@ def compile_seconds(k: int) -> float:
   model = train.create_model(config, (28, 28, 1), 10)
   tx, _ = train.create_optimizer(config, 47)
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+  batch = next(input_pipeline.batches(input_pipeline.load('sample')[0], 32 * k))
   jax.clear_caches()
   start = time.perf_counter()
   train.scan_update.lower(
-      model, optimizer, data.blank_batch(32 * k), k, sizes.unobserved
-  ).compile()
+      model, optimizer, input_pipeline.cut(batch, k)).compile()
   return time.perf_counter() - start
 
 

@@ -29,10 +29,9 @@ from benchmarks.pytorch_loop import BATCH
 from benchmarks.pytorch_loop import K
 from configs import default
 from gradaccum.measure import tables
-from gradaccum.mnist import data
-from gradaccum.mnist import models
-from gradaccum.run import logs
-from gradaccum.run import sizes
+import input_pipeline
+import models
+from support import checkpoints
 import train
 
 EXAMPLES = default.get_config().trace_every * BATCH  # A turn holds one trace.
@@ -53,17 +52,13 @@ class Trainer(threading.Thread):
 
   def run(self) -> None:
     try:
-      train.train_and_evaluate(self.config, self.path)
+      train.train_and_evaluate(self.config, str(self.path))
     finally:
       self.paused.put(None)
 
   def turn(self) -> None:
     self.go.put(None) if self.ident else self.start()
     self.paused.get()
-
-  def rates(self) -> list[float]:
-    lines = logs.read(self.path, 'metrics')
-    return [line['examples_per_second'] for line in lines]
 
 
 def pause(*_: object) -> dict[str, float]:
@@ -83,66 +78,45 @@ def timed(work: Callable[[], object], examples: float) -> Turn:
   return turn
 
 
-def stock(split: data.Split, name: str) -> Turn:
+def stock(split: input_pipeline.Split, name: str) -> Turn:
   """One update with the convolution and pooling that accelerators get."""
-  with mock.patch.object(jax, 'default_backend', lambda: 'gpu'):
-    model = models.CNN(nnx.Rngs(0))
-  tx, batch = optax.sgd(0.01, 0.9), next(data.batches(split, BATCH))
+  model, tx = models.CNN(nnx.Rngs(0)), optax.sgd(0.01, 0.9)
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-
-  @nnx.jit(static_argnums=(3, 4), donate_argnums=(0, 1))
-  def microbatch(
-      model: nnx.Module, optimizer: nnx.Optimizer, batch: data.Batch, k: int,
-      _: Callable,
-  ) -> None:
-    gradient = jax.grad(lambda m, batch: train.loss_fn(m, batch)[0] / BATCH)
-    grads = optax.microbatch(gradient, 1, BATCH // k)(model, batch)
-    optimizer.update(model, grads)
-
-  update, _ = train.strategies(tx, K).get(name, (microbatch, tx))
-
-  def work() -> nnx.Module:
-    update(model, optimizer, batch, K, sizes.unobserved)
-    return model
-
-  return timed(work, BATCH)
+  batches = input_pipeline.cut(next(input_pipeline.batches(split, BATCH)), K)
+  model.norm1.kind = 'stock'  # Or the usual CNN's compiled call would be used.
+  update, _ = train.strategies(tx, K)[name]
+  with mock.patch.object(jax, 'default_backend', lambda: 'gpu'):
+    update(model, optimizer, batches)
+  return timed(lambda: update(model, optimizer, batches), BATCH)
 
 
 def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
   """Returns each contender's examples per second, in each round."""
-  sample = data.load('sample')[0]
+  sample = input_pipeline.load('sample')[0]
   x, y = sample.images[:EXAMPLES], sample.labels[:EXAMPLES]
-  split, dataset = data.Split(x, y), str(folder / 'data.npz')
+  dataset = str(folder / 'data.npz')
   np.savez(dataset, x_train=x, y_train=y, x_test=x[:1], y_test=y[:1])
   variants: dict[str, dict[str, Any]] = {
       **{name: {'accumulation': name} for name in STRATEGIES},
-      'scan, no tracing': {'trace_every': 0},
       'scan, all traced': {'trace_every': 1}}
-  trainers = {
-      name: Trainer(folder / name, rounds + 3, dataset=dataset, **overrides)
+  turns = {
+      name: timed(Trainer(folder / name, rounds + 3, dataset=dataset,
+                          **overrides).turn, EXAMPLES)
       for name, overrides in variants.items()}
-  others = {
-      f'{name}, stock convolution': stock(split, name)
-      for name in ('loop', 'scan', 'optax.microbatch')}
+  for name in 'loop', 'scan':
+    turns[f'{name}, stock convolution'] = stock(sample, name)
   if importlib.util.find_spec('torch'):
-    others['PyTorch loop'] = timed(pytorch_loop.create(x, y), len(y))
+    turns['PyTorch loop'] = timed(pytorch_loop.create(x, y), EXAMPLES)
   a, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
-  others['matmul ceiling'] = timed(
+  turns['matmul ceiling'] = timed(
       lambda: square(a), 2 * 2048**3 / FLOP_PER_EXAMPLE)
 
-  rates: dict[str, list[float]] = {name: [] for name in others}
-  names = [*trainers, *others]
+  rates: dict[str, list[float]] = {name: [] for name in turns}
   for i in range(rounds + 1):  # The first round compiles.
     print(f'round {i} of {rounds}', file=sys.stderr)
-    for name in random.Random(i).sample(names, len(names)):
-      if name in trainers:
-        trainers[name].turn()
-      else:
-        rates[name].append(others[name]())
-  for name, trainer in trainers.items():
-    trainer.turn()  # An epoch is logged once its test is over.
-    rates[name] = trainer.rates()
-  return {name: np.array(rates[name][1:]) for name in names}
+    for name in random.Random(i).sample(list(turns), len(turns)):
+      rates[name].append(turns[name]())
+  return {name: np.array(x[1:]) for name, x in rates.items()}
 
 
 def main() -> None:
@@ -152,6 +126,7 @@ def main() -> None:
   with (
       tempfile.TemporaryDirectory() as folder,
       mock.patch.object(train, 'evaluate', pause),
+      mock.patch.object(checkpoints, 'save'),
       contextlib.redirect_stdout(io.StringIO()),
   ):
     rates = race(pathlib.Path(folder), rounds)
@@ -159,7 +134,7 @@ def main() -> None:
   def ratio(name: str, base: str) -> str:
     return pairs.ratio(rates[name], rates[base])
 
-  bases = ['PyTorch loop', 'scan, no tracing', 'matmul ceiling']
+  bases = ['PyTorch loop', 'matmul ceiling']
   if 'PyTorch loop' not in rates:
     print(f'No {bases.pop(0)}: pip install -r benchmarks/requirements.txt')
   print(f'{pairs.machine()}\nMedians (quartiles) of {rounds} paired ratios')

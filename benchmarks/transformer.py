@@ -1,12 +1,10 @@
 """`value_and_grad` against `optax.microbatch`, on small transformers.
 
-  python -m benchmarks.transformer
+  python -m benchmarks.transformer [--only=memory|speed]
 """
 
-from collections.abc import Callable
+import argparse
 import functools
-import random
-import time
 from typing import Any
 
 from flax import nnx
@@ -15,154 +13,70 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks import gpt2
 from benchmarks import pairs
-import gradaccum
-from gradaccum.measure import memory
+from benchmarks import steps
+from benchmarks.steps import ADAMW
 from gradaccum.measure import tables
 
-EXAMPLES, K, LENGTH, WIDTH, WORDS, ROUNDS = 32, 8, 64, 192, 1024, 12
-DEPTH = 12
+K, LENGTH, ROUNDS = 8, 64, 12
+create = functools.partial(gpt2.small, 192, 4, rank=4)
 
 
-class Block(nnx.Module):
-
-  def __init__(self, rank: int, **options: Any) -> None:
-    self.norm1 = nnx.LayerNorm(WIDTH, **options)
-    self.attention = nnx.MultiHeadAttention(4, WIDTH, decode=False, **options)
-    self.norm2 = nnx.LayerNorm(WIDTH, **options)
-    options |= {'lora_rank': rank, 'lora_dtype': options['dtype']}
-    self.up = nnx.LoRALinear(WIDTH, 4 * WIDTH, **options)
-    self.down = nnx.LoRALinear(4 * WIDTH, WIDTH, **options)
-
-  def __call__(self, x: jax.Array) -> jax.Array:
-    x += self.attention(self.norm1(x), mask=nnx.make_causal_mask(x[..., 0]))
-    return x + self.down(nnx.gelu(self.up(self.norm2(x))))
-
-
-class Stack(nnx.Module):
-  """Layers stacked under a scan, as large models have them."""
-
-  def __init__(self, blocks: list[Block]) -> None:
-    self.blocks = jax.tree.map(lambda *xs: jnp.stack(xs), *blocks)
-
-  def __call__(self, x: jax.Array) -> jax.Array:
-    layer = nnx.remat(Block.__call__)
-    return nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(
-        self.blocks, x)
-
-
-def create(rank: int = 4, depth: int = 2, stacked: bool = False,
-           dtype: Any = None) -> nnx.Module:
-  options: dict[str, Any] = {'dtype': dtype, 'rngs': nnx.Rngs(0)}
-  blocks = [Block(rank, **options) for _ in range(depth)]
-  layers: list[Any] = [Stack(blocks)] if stacked else list(blocks)
-  return nnx.Sequential(nnx.Embed(WORDS, WIDTH, **options), *layers,
-                        nnx.Linear(WIDTH, WORDS, **options))
-
-
-def loss_fn(model: Any, batch: Any) -> tuple:
-  tokens, mask = batch
-  losses = optax.softmax_cross_entropy_with_integer_labels(
-      model(tokens[:, :-1]).astype(jnp.float32), tokens[:, 1:])
-  return losses.sum(where=mask), mask.sum(), ()
-
-
-def make_batch(examples: int) -> tuple:
-  rng = np.random.default_rng(0)
-  lengths = rng.integers(1, LENGTH, size=examples)
-  return (rng.integers(WORDS, size=(examples, LENGTH + 1)),
-          np.greater.outer(lengths, range(LENGTH)))
-
-
-def ours(model: Any, batch: Any, **options: Any) -> Any:
-  return gradaccum.value_and_grad(loss_fn, K, **options)(model, batch)[1]
-
-
-def theirs(model: Any, batch: Any) -> Any:
+def microbatch(model: Any, batch: tuple) -> Any:
   graphdef, weights = nnx.graphdef(model), nnx.state(model)
 
-  def summed_loss(weights: Any, batch: Any) -> Any:
-    return loss_fn(nnx.merge(graphdef, weights, copy=True), batch)[0]
+  def summed_loss(weights: Any, batch: tuple) -> Any:
+    return steps.loss_fn(nnx.merge(graphdef, weights, copy=True), batch)[0]
 
   gradient = optax.microbatch(jax.grad(summed_loss), 1, len(batch[0]) // K)
-  return optax.tree.scale(1 / batch[1].sum(), gradient(weights, batch))
+  return optax.tree.scale(1 / batch[2].sum(), gradient(weights, batch))
 
 
-def compile_update(gradient: Callable, model: Any, batch: Any,
-                   wrt: Any = nnx.Param) -> tuple[Any, Any]:
-  """Returns a donated AdamW update, and a state of its own to start from."""
-  parts: Any = nnx.split(model, wrt, ...)
-  graphdef, weights, frozen = parts
-  tx = optax.adamw(1e-4)
-
-  def update(state: Any, batch: Any) -> Any:
-    weights, frozen, moments = state
-    grads = gradient(nnx.merge(graphdef, weights, frozen), batch)
-    change, moments = tx.update(grads, moments, weights)
-    return optax.apply_updates(weights, change), frozen, moments
-
-  state = jax.tree.map(jnp.array, (weights, frozen, tx.init(weights)))
-  return jax.jit(update, donate_argnums=0).lower(state, batch).compile(), state
+GRADIENTS = {'optax.microbatch': microbatch, 'value_and_grad': steps.scan(K),
+             'in_place=True': steps.scan(K, in_place=True)}
 
 
-def alone(model: Any, batch: Any) -> Any:
-  """One micro-batch's gradient, with no accumulation."""
-  return nnx.grad(lambda model: loss_fn(model, batch)[0])(model)
+def peaks(model: Any, rows: int, *how: Any, **options: Any) -> list[str]:
+  batch = steps.text(rows, LENGTH)
+  return [f'{steps.peak(x, model, batch, ADAMW, *how, **options):.1f}'
+          for x in steps.devices('h100')]
 
 
-def peak(program: Any) -> int:
-  sizes = program.memory_analysis()
-  return (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
-          + sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
-
-
-def compare(title: str, model: Any, examples: int) -> None:
-  batch, programs, states = make_batch(examples), {}, {}
-  gradients: dict[str, Callable] = {
-      'optax.microbatch': theirs, 'value_and_grad': ours,
-      'in_place=True': functools.partial(ours, in_place=True)}
-  for name, gradient in gradients.items():
-    programs[name], states[name] = compile_update(gradient, model, batch)
-
-  rates: dict[str, list[float]] = {name: [] for name in programs}
-  for i in range(ROUNDS):
-    for name in random.Random(i).sample(list(programs), len(programs)):
-      start = time.perf_counter()
-      states[name] = jax.block_until_ready(programs[name](states[name], batch))
-      rates[name].append(examples / (time.perf_counter() - start))
-
-  base = peak(compile_update(alone, model, make_batch(examples // K))[0])
-  copy = memory.nbytes(nnx.state(model, nnx.Param))
-  print(f'\n{title}: {optax.tree.size(model):,} weights, {examples} examples')
+def sizes(model: Any, rows: int) -> None:
   print(tables.grid([
-      ['', 'examples/s', 'speed ratio', 'peak', 'copies over one micro-batch'],
-      *([name, f'{np.median(rates[name]):,.1f}',
-         pairs.ratio(rates[name], rates['optax.microbatch']),
-         tables.mib(peak(program)),
-         f'{(peak(program) - base) / copy:.2f}']
-        for name, program in programs.items())]))
+      ['peak in MiB', *steps.devices('h100')],
+      ['one micro-batch alone', *peaks(model, rows // K)],
+      *([name, *peaks(model, rows, x)] for name, x in GRADIENTS.items())]))
 
 
-def adapters() -> None:
-  rows: list[list[object]] = [['trained', 'weights', 'peak']]
-  for name, rank, wrt in (
-      ('everything', 4, nnx.Param), ('LoRA, rank 16', 16, nnx.LoRAParam),
-      ('LoRA, rank 4', 4, nnx.LoRAParam)):
-    program, (weights, _, _) = compile_update(
-        functools.partial(ours, wrt=wrt), create(rank), make_batch(EXAMPLES),
-        wrt)
-    size = sum(x.nbytes for x in jax.tree.leaves(weights))
-    rows.append([name, tables.mib(size), tables.mib(peak(program))])
-  print(f'\n{tables.grid(rows)}')
+def speeds(model: Any, rows: int) -> None:
+  rates = steps.race(
+      {name: steps.build(model, ADAMW, x) for name, x in GRADIENTS.items()},
+      steps.text(rows, LENGTH), ROUNDS)
+  print(tables.grid([
+      ['', 'examples/s', 'speed ratio'],
+      *([name, f'{rows * np.median(x):,.1f}',
+         pairs.ratio(x, rates['optax.microbatch'])]
+        for name, x in rates.items())]))
 
 
 def main() -> None:
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument('--only', choices=['memory', 'speed'])
+  only = parser.parse_args().only
+
   print(f'{pairs.machine()}\nDonated AdamW updates; {LENGTH} tokens per '
         f'example; k = {K}; {ROUNDS} rounds')
-  compare('2 layers', create(), EXAMPLES)
-  compare(f'{DEPTH} stacked layers', create(depth=DEPTH, stacked=True), K)
-  compare('6 layers in bfloat16', create(depth=6, dtype=jnp.bfloat16), K)
-  adapters()
+  for title, model, rows in (
+      ('2 layers', create(2), 32),
+      ('12 stacked layers', create(12, stacked=True), K),
+      ('6 layers in bfloat16', create(6, dtype=jnp.bfloat16), K)):
+    print(f'\n{title}: {optax.tree.size(model):,} weights, {rows} examples')
+    if only != 'speed':
+      sizes(model, rows)
+    if only != 'memory':
+      speeds(model, rows)
 
 
 if __name__ == '__main__':

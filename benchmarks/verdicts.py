@@ -20,7 +20,7 @@ import optax
 
 import gradaccum
 
-SEEDS = range(1000, 1060)
+SEEDS = range(7000, 7060)
 MICRO_BATCH_SIZE, K, SENTENCES, TOKENS = 4, 4, 54, 8
 WORDS, WIDTH = 24, 16
 LAYERS = {'query': (WIDTH, WIDTH), 'key': (WIDTH, WIDTH),

@@ -11,7 +11,7 @@ def get_config() -> ml_collections.ConfigDict:
   config.accum_steps = 4  # k: micro-batches per update. Divides batch_size.
   config.memory_limit_mb = 0.0  # If set, use the smallest k that fits, in MiB.
 
-  config.dataset = 'mnist'  # Or sample, fashion_mnist, kmnist, or a path.
+  config.dataset = 'mnist'  # sample, fashion_mnist, kmnist, tfds:NAME, a path.
   config.model = 'cnn'  # Or mlp, whose weights outweigh its activations.
   config.norm = 'none'  # Or group, or batch (whose result depends on k).
   config.dropout_rate = 0.0  # Before the last layer; 0 is off.

@@ -6,8 +6,8 @@ from typing import Any, TYPE_CHECKING
 from gradaccum import old_jax
 
 if TYPE_CHECKING:
-  from gradaccum.checks import check as check
-  from gradaccum.checks import check_training as check_training
+  from gradaccum.checks.training import check_training as check_training
+  from gradaccum.checks.update import check as check
   from gradaccum.conv import quick_conv as quick_conv
   from gradaccum.gradient import value_and_grad as value_and_grad
   from gradaccum.measure.footprint import footprint as footprint
@@ -15,16 +15,10 @@ if TYPE_CHECKING:
   from gradaccum.measure.watch import watch as watch
   from gradaccum.multisteps import MultiSteps as MultiSteps
 
-_HOMES = {
-    'MultiSteps': 'multisteps',
-    'check': 'checks',
-    'check_training': 'checks',
-    'footprint': 'measure.footprint',
-    'plan': 'measure.plan',
-    'quick_conv': 'conv',
-    'value_and_grad': 'gradient',
-    'watch': 'measure.watch',
-}
+_HOMES = {'MultiSteps': 'multisteps', 'value_and_grad': 'gradient',
+          'check': 'checks.update', 'check_training': 'checks.training',
+          'footprint': 'measure.footprint', 'plan': 'measure.plan',
+          'watch': 'measure.watch', 'quick_conv': 'conv'}
 __all__ = list(_HOMES)
 
 old_jax.guard()

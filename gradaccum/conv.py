@@ -25,8 +25,7 @@ def quick_conv(
     lhs: jax.Array, rhs: jax.Array, window_strides: Sequence[int], padding: Any,
     lhs_dilation: Sequence[int] | None = None,
     rhs_dilation: Sequence[int] | None = None, dimension_numbers: Any = None,
-    *args: Any, **options: Any
-) -> jax.Array:
+    *args: Any, **options: Any) -> jax.Array:
   """Stands in for `lax.conv_general_dilated`, and takes the same arguments.
 
   Use it as `nnx.Conv(..., conv_general_dilated=quick_conv)`. Accelerators run

@@ -2,7 +2,7 @@
 
 On a CPU, its XNNPACK matrix product remembers a matrix by its address. Weights
 that are overwritten in place, or land where others were, keep their old values.
-tests/old_jax_test.py shows it.
+tests/toolkit/old_jax_test.py shows it.
 """
 
 from importlib import metadata

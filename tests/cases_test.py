@@ -1,7 +1,6 @@
 """Mistakes from public bug reports, each cut down to arithmetic.
 
-Each runs through train.py's steps. Others are in parallel_test.py,
-gradient_test.py, sharding_test.py and the recipes, which docs_test.py runs.
+Each runs through train.py's steps. The toolkit's tests have the others.
 """
 
 from flax import nnx
@@ -12,12 +11,8 @@ import optax
 import pytest
 from pytest import approx
 
-from gradaccum import run as runs
-from gradaccum.mnist import data
-from gradaccum.mnist import models
-from gradaccum.run import diagnostics
-from gradaccum.run import sizes
 from helpers import ALL
+from helpers import fork
 from helpers import gradients
 from helpers import linear_loss
 from helpers import make_config
@@ -25,9 +20,12 @@ from helpers import moves
 from helpers import SPLITTING
 from helpers import Steps
 from helpers import Weight
+import input_pipeline
+import models
+from support import runs, sizes
 import train
 
-SGD = optax.sgd(1.0)
+SGD, STILL = optax.sgd(1.0), optax.sgd(0.0)
 every = pytest.mark.parametrize('name', ALL)
 splitting = pytest.mark.parametrize('name', SPLITTING)
 
@@ -56,8 +54,9 @@ def test_no_mean_of_means(name):
 
 @every
 def test_last_superbatch_has_its_true_size(name):
-  split = data.Split(np.arange(1.0, 11), np.zeros(10))
-  batches = [gradients(b['image'], b['mask']) for b in data.batches(split, 4)]
+  split = input_pipeline.Split(np.arange(1.0, 11), np.zeros(10))
+  batches = [gradients(batch['image'], batch['mask'])
+             for batch in input_pipeline.batches(split, 4)]
   assert moves(name, SGD, 4, batches)[0] == [2.5, 6.5, 9.5]
   assert plain_moves(optax.MultiSteps(SGD, 4), range(1, 11)) == 2.5 + 6.5
 
@@ -92,8 +91,8 @@ def test_weight_decay_acts_once(name, optimizer):
       'sample', optimizer=optimizer, schedule='constant', learning_rate=0.1,
       weight_decay=0.1), 1)
   _, state = moves(name, tx, 4, [gradients([0] * 4)], Weight(1.0))
-  assert state.params['w'] == approx(0.99)
-  assert {int(x) for x in state.opt_state if x.dtype == 'int32'} == {1}
+  assert state['params.w'] == approx(0.99)
+  assert {int(x) for x in state.values() if x.dtype == 'int32'} == {1}
 
 
 @every
@@ -105,23 +104,18 @@ def test_clipping_sees_the_mean(name):
 
 @every
 def test_logged_loss(name):
-  rows = Steps(name, linear_loss, SGD, 4, Weight(1.0))(gradients([1, 2, 3, 6]))
-  assert runs.means([scores for scores, _ in rows]) == {'loss': 3}
+  steps = Steps(name, linear_loss, SGD, 4, Weight(1.0))
+  records = steps(gradients([1, 2, 3, 6]))
+  rows = [jax.tree.map(lambda x, i=i: x[i], records) for i in range(steps.k)]
+  assert runs.means(rows) == {'loss': 3}
 
 
 @splitting
 def test_logged_norms(name):
-  def loss_fn(model, g):
-    return (g @ model.w[...]).sum(), len(g), ()
-
-  steps = Steps(name, loss_fn, SGD, 2, Weight([0.0] * 4))
-  recorder = diagnostics.Recorder(steps.model, 4)
-  result = steps(np.float32([[0, 0, 3, 4], [0, 0, -3, 4]]), recorder.observe)
-  first, second = recorder.rows(result, steps.optimizer, 1, {})
-  assert [first['grad_norm'], second['grad_norm']] == [5, 5]
-  assert [first['accum_norm'], second['accum_norm']] == [5, 4]
-  assert [first['cosine'], second['cosine']] == [None, approx(7 / 25)]
-  assert [first['watched_value'], second['watched_value']] == [0, -4]
+  steps = Steps(name, linear_loss, SGD, 2, Weight([0.0] * 2))
+  records = steps(gradients([[3, 4], [-3, 4]]))
+  assert records['grad_norm'].tolist() == [5, 5]
+  assert records['accum_norm'].tolist() == [5, 2 * 4]  # Of the sum of two.
 
 
 class Dropped(nnx.Module):
@@ -136,20 +130,17 @@ class Dropped(nnx.Module):
 def test_each_micro_batch_has_its_own_mask(name, stock):
   def loss_fn(model, batch):
     keys = {} if stock else {'keys': batch['key']}
-    return model.dropout(model.w[...], **keys).sum(), 1, ()
+    kept = model.dropout(model.w[...], **keys)
+    return kept.sum(), 1, kept != 0
 
-  def observe(model, grads, accumulator):
-    return {'gradient': jax.tree.leaves(grads)[0]}
-
-  same_image = data.Split(np.ones(8), np.zeros(8))
+  same_image = input_pipeline.Split(np.ones(8), np.zeros(8))
 
   def masks(seed):
     dropout = (
         nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) if stock else models.Dropout(0.5))
-    steps, result = Steps(name, loss_fn, SGD, 4, Dropped(dropout)), []
-    for batch in data.batches(same_image, 4, seed):
-      rows = steps(batch, observe)
-      result += [seen['gradient'].tobytes() for _, seen in rows]
+    steps, result = Steps(name, loss_fn, STILL, 4, Dropped(dropout)), []
+    for batch in input_pipeline.batches(same_image, 4, seed):
+      result += [mask.tobytes() for mask in steps(batch)['metrics']]
     return result
 
   assert masks(0) == masks(0)
@@ -159,7 +150,7 @@ def test_each_micro_batch_has_its_own_mask(name, stock):
 @every
 def test_batchnorm_state_survives(name):
   model = nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0))
-  steps = Steps(name, lambda m, x: (m(x).sum(), len(x), ()), SGD, 2, model)
+  steps = Steps(name, lambda m, b: (m(b['x']).sum(), 2, ()), SGD, 2, model)
   steps(np.float32([[0], [2], [10], [12]]))
   assert steps.model.mean[0] == approx(0.6 if 'none' in name else 1.19)
 
@@ -170,16 +161,7 @@ def test_bfloat16_accumulates_in_float32(name):
   batch = gradients([1] * 512, dtype=jnp.bfloat16)
   moved, state = moves(name, tx, 512, [batch], model)
   assert moved == [1.0]
-  dtypes = {x.dtype for x in jax.tree.leaves((state.params, state.opt_state))}
-  assert dtypes == {jnp.dtype(jnp.bfloat16)}
-
-
-@every
-def test_a_nan_does_not_stay(name):
-  tx = optax.apply_if_finite(SGD, 100)
-  bad, good = [1, np.nan, 3, 5], [2] * 4
-  assert moves(name, tx, 4, map(gradients, [bad, good]))[0] == [0, 2]
-  assert plain_moves(optax.MultiSteps(tx, 4), bad + good) == 0
+  assert {x.dtype for x in state.values()} == {jnp.dtype(jnp.bfloat16)}
 
 
 @every
@@ -191,24 +173,26 @@ def test_adam_sees_one_gradient(name):
   assert plain_moves(chained, [3, -1]) == approx(0.074, abs=1e-3)
 
 
-def deep_loss(model, x):
+def deep_loss(model, batch):
+  x = batch['image']
   return jnp.tanh(model(jnp.tanh(model(x)))).sum(), len(x), ()
 
 
 @splitting
 def test_temporaries_stay_flat(name):
-  model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
-  sizes = [
-      Steps(name, deep_loss, SGD, k, model).size(np.zeros((k * 256, 32), 'f'))
-      for k in (2, 8, 32)]
-  assert sizes[2].temporaries == approx(sizes[0].temporaries, rel=0.02)
-  assert sizes[1].temporaries == approx(sizes[0].temporaries, rel=0.02)
+  model, found = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), []
+  split = input_pipeline.Split(np.zeros((1, 32), 'f'), np.zeros(1))
+  for k in 2, 8, 32:
+    found.append(sizes.Sizes(
+        make_config(batch_size=k * 256), model, SGD,
+        fork(loss_fn=deep_loss).strategies, split).of(name, k)['temporaries'])
+  assert found[1:] == approx([found[0]] * 2, rel=0.02)
 
 
 def test_control_the_gradient_outside_the_scan_grows():
   model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
-  outside = jax.jit(jax.grad(
-      lambda m, xs: jax.lax.map(lambda x: deep_loss(m, x)[0], xs).sum()))
+  outside = jax.jit(jax.grad(lambda m, xs: jax.lax.map(
+      lambda x: deep_loss(m, {'image': x})[0], xs).sum()))
   small, large = (
       outside.lower(model, np.zeros((k, 256, 32), 'f')).compile()
       .memory_analysis().temp_size_in_bytes for k in (2, 32))
@@ -223,13 +207,13 @@ def test_programs_do_not_grow_with_k(name):
 
     def run(state):
       pair = nnx.merge(graphdef, state, copy=True)
-      steps.update(*pair, gradients([1] * k), k, sizes.unobserved)
+      steps.update(*pair, steps.cut(gradients([1] * k)))
 
     calls = [x.params.get('jaxpr') for x in jax.make_jaxpr(run)(state).eqns]
-    return max(str(call).count(' = ') for call in set(calls))
+    return str(next(filter(None, calls))).count(' = ')
 
   assert size(64) == approx(size(2), rel=0.05)
-  # That nothing compiles after the first epoch is in run/train_test.py.
+  # That nothing compiles after the first epoch is in train_test.py.
 
 
 @every

@@ -13,12 +13,14 @@ import jax
 import numpy as np
 import pytest
 
-from gradaccum.mnist import data
 import helpers
+import input_pipeline
 import train
 
-# These clone and install the project, so a copy in Flax's examples skips them.
+# The slow checks clone and install the whole project.
 collect_ignore = [] if (helpers.ROOT / '.git').exists() else ['slow']
+if not (helpers.ROOT / 'gradaccum').exists():
+  collect_ignore = ['slow', 'toolkit']
 
 # `make test` asks the compiler to hurry. In these versions it can hurry more.
 if 'level=0' in os.environ.get('XLA_FLAGS', '') and (
@@ -53,10 +55,25 @@ def _heed_ctrl_c():
 def tiny(tmp_path_factory):
   """An .npz of 40 and 21 digits: at 16 a batch, the last has 8."""
   path = tmp_path_factory.mktemp('data') / 'tiny.npz'
-  with np.load(data.SAMPLE) as sample:
+  with np.load(helpers.ROOT / 'support' / 'sample.npz') as sample:
     np.savez(path, **{
         name: x[:40 if 'train' in name else 21] for name, x in sample.items()})
   return str(path)
+
+
+@pytest.fixture(scope='module')
+def tiny_sample(tiny):
+  """Makes those digits what `dataset='sample'` loads. Renders no pictures."""
+  with pytest.MonkeyPatch.context() as patch:
+    patch.setattr('matplotlib.figure.Figure.savefig', lambda *_: None)
+    patch.setattr(input_pipeline, 'SAMPLE', pathlib.Path(tiny))
+    yield
+
+
+@pytest.fixture(scope='session')
+def example(tiny, tmp_path_factory):
+  """A copy of the example alone, with those digits, to run main.py in."""
+  return helpers.copy_example(tmp_path_factory.mktemp('example'), tiny)
 
 
 @pytest.fixture

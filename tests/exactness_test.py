@@ -9,13 +9,11 @@ import numpy as np
 import optax
 import pytest
 
-from gradaccum.mnist import data
-from gradaccum.run import diagnostics
-import helpers
 from helpers import gap
 from helpers import make_config
 from helpers import SPLITTING
 from helpers import Steps
+import input_pipeline
 import train
 
 SGD = optax.sgd(0.05)
@@ -23,7 +21,7 @@ SGD = optax.sgd(0.05)
 
 @functools.cache
 def first_model(**overrides):
-  return helpers.create_model(make_config('sample', **overrides))
+  return train.create_model(make_config('sample', **overrides))
 
 
 def after(name, k, model, batch):
@@ -37,9 +35,9 @@ def weights(model):
 
 
 def digits(real, rows):
-  split = data.load('sample')[0]
-  head = data.Split(split.images[:real], split.labels[:real])
-  return data.batches(head, rows)
+  split = input_pipeline.load('sample')[0]
+  head = input_pipeline.Split(split.images[:real], split.labels[:real])
+  return input_pipeline.batches(head, rows)
 
 
 def test_strategies_agree_at_every_point_of_an_epoch():
@@ -103,29 +101,28 @@ def test_batchnorm_is_ghost_batch_norm_and_never_sees_padding():
 
 
 @pytest.mark.parametrize('name', SPLITTING)
-def test_tracing_leaves_the_weights_alone_and_tells_the_truth(name):
+def test_the_records_tell_the_truth(name):
   model, batch = first_model(), next(digits(100, 128))
-  steps = Steps(name, train.loss_fn, SGD, 4, model)
-  recorder = diagnostics.Recorder(steps.model, 10)
-  result = steps(batch, recorder.observe)
-  assert gap(steps.model, after(name, 4, model, batch)) == 0
-
-  rows, so_far = recorder.rows(result, steps.optimizer, 1, {}), 0
-  for i, row in enumerate(rows):
+  records, so_far = Steps(name, train.loss_fn, SGD, 4, model)(batch), 0
+  for i in range(4):
     own = batch['mask'] & (np.arange(128) // 32 == i)
     moved = after('none', 1, model, batch | {'mask': own})
-    g = np.concatenate([
-        np.ravel(x) / 0.05
-        for x in jax.tree.leaves(optax.tree.sub(model, moved))
-    ]).astype(float)
-    assert row['examples'] == own.sum()
-    assert row['grad_norm'] == pytest.approx(np.linalg.norm(g), rel=1e-4)
-    if i:
-      cosine = g @ so_far / np.linalg.norm(g) / np.linalg.norm(so_far)
-      assert row['cosine'] == pytest.approx(cosine, abs=1e-4)
-    so_far = so_far + g * own.sum()
-  assert rows[-1]['accum_norm'] == pytest.approx(
-      np.linalg.norm(so_far) / 100, rel=1e-4)
+    g = own.sum() / 0.05 * np.concatenate([
+        np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(model, moved))])
+    so_far = so_far + g.astype(float)
+    assert records['count'][i] == own.sum()
+    for field, x in ('grad_norm', g.astype(float)), ('accum_norm', so_far):
+      assert records[field][i] == pytest.approx(np.linalg.norm(x), rel=1e-4)
+
+
+def test_stock_convolutions_train_as_ours_do(monkeypatch):
+  batch = next(digits(16, 16))
+  ours = after('loop', 2, first_model(), batch)
+  monkeypatch.setattr(jax, 'default_backend', lambda: 'gpu')
+  stock = Steps('loop', lambda *x: train.loss_fn(*x), SGD, 2, first_model())
+  assert 'conv_general' in str(jax.make_jaxpr(stock.model)(batch['image'] / 1))
+  stock(batch)
+  assert gap(ours, stock.model) < 1e-6
 
 
 def test_dropout_needs_keys_until_eval_mode():

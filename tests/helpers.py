@@ -1,15 +1,18 @@
 """What several test files use."""
 
 import contextlib
+import copy
 import functools
 import importlib.util
 import json
 import os
 import pathlib
 import re
+import shutil
 import struct
 import subprocess
 import sys
+import sysconfig
 
 from flax import nnx
 import jax
@@ -18,11 +21,9 @@ import numpy as np
 import pytest
 
 from configs import default
-from gradaccum.measure import record
-from gradaccum.mnist import models
-from gradaccum.run import sizes
-from gradaccum.run import snapshot as snapshots
-import train
+import input_pipeline
+import models
+from support import checkpoints
 
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
@@ -30,7 +31,7 @@ ALL = ['none', *SPLITTING]
 HURRY = '--xla_backend_optimization_level=0'  # As XLA_FLAGS.
 
 
-def make_config(dataset, **overrides):
+def make_config(dataset='sample', **overrides):
   config = default.get_config()
   config.update(
       dataset=dataset, batch_size=16, num_epochs=2, learning_rate=0.05,
@@ -141,26 +142,25 @@ class Steps:
   """A strategy at work on a copy of a model."""
 
   def __init__(self, name, loss_fn, tx, k, model):
-    self.update, tx = strategy(name, loss_fn, tx, k)
-    graphdef, state = nnx.split(model)
-    self.k, self.model = k, nnx.merge(graphdef, jax.tree.map(jnp.copy, state))
+    self.k, self.model = 1 if name == 'none' else k, copy.deepcopy(model)
+    self.update, tx = strategy(name, loss_fn, tx, self.k)
     self.optimizer = nnx.Optimizer(self.model, tx, wrt=nnx.Param)
 
-  def __call__(self, superbatch, observe=sizes.unobserved):
-    """Makes one update. Returns `(scores, seen)` for each micro-step."""
-    result = self.update(
-        self.model, self.optimizer, superbatch, self.k, observe)
-    return result if isinstance(result, list) else record.unstack(result)
+  def cut(self, superbatch):
+    """Takes a batch, a batch whose mask is called `count`, or a bare array."""
+    if not isinstance(superbatch, dict):
+      superbatch = {'x': superbatch, 'mask': np.ones(len(superbatch), bool)}
+    superbatch = {'mask': superbatch.get('count')} | superbatch
+    return input_pipeline.cut(superbatch, self.k)
+
+  def __call__(self, superbatch):
+    """Makes one update, and returns its records."""
+    return self.update(self.model, self.optimizer, self.cut(superbatch))
 
   @property
   def state(self):
-    """The `params`, `model_state` and `opt_state`, as plain arrays."""
-    return jax.device_get(snapshots.unwrap_keys(
-        snapshots.take(self.model, self.optimizer, 0)))
-
-  def size(self, superbatch):
-    return sizes.of_update(
-        self.update, self.model, self.optimizer, superbatch, self.k)[0]
+    """The arrays that a checkpoint would hold, by name."""
+    return checkpoints.take(self.model, self.optimizer)
 
 
 def moves(name, tx, k, superbatches, model=None):
@@ -171,6 +171,21 @@ def moves(name, tx, k, superbatches, model=None):
     steps(superbatch)
     values.append(float(steps.model.w[...]))
   return list(-np.diff(values)), steps.state
+
+
+def copy_example(folder, sample):
+  """Copies the example without the toolkit, and gives it another sample."""
+  for name in 'configs', 'support':
+    shutil.copytree(ROOT / name, folder / name)
+  for path in ROOT.glob('*.py'):
+    shutil.copy(path, folder)
+  shutil.copy(sample, folder / 'support' / 'sample.npz')
+  return folder
+
+
+def newest(workdir):
+  """Returns the update of the newest checkpoint, or 0."""
+  return max((int(x.name) for x in checkpoints.finished(workdir)), default=0)
 
 
 def xla_peak(function, *args):
@@ -190,11 +205,7 @@ def x64():
     jax.config.update('jax_enable_x64', False)
 
 
-def create_model(config):
-  return train.create_model(config, (28, 28, 1), 10)
-
-
-def small_model(config, image_shape, num_classes):
+def small_model(config, image_shape=(28, 28, 1), num_classes=10):
   """Stands in for `train.create_model` where any model will do."""
   return models.MLP(
       nnx.Rngs(config.seed), config.norm, config.dropout_rate, width=16,
@@ -220,7 +231,7 @@ def events(folder):
 def repeatable_logs(folder):
   """Returns both logs, less the figures that differ from run to run."""
   return [
-      line | {'examples_per_second': None, 'sampled_bytes': None}
+      line | {'examples_per_second': None}
       for name in ('metrics.jsonl', 'trace.jsonl')
       for line in lines(folder / name)]
 
@@ -237,17 +248,17 @@ def shell(command, cwd):
   return result.stdout
 
 
-def reductions(program):
-  """Counts all-reduces of a 784-row gradient: inside a loop, and outside."""
-  bodies = dict(
-      re.findall(r'^(?:ENTRY )?(%\S+) .*{\n((?s:.*?))^}', program, re.M))
-  looped = set(re.findall(r'body=(%[\w.-]+)', program))
-  for _ in bodies:  # Whatever a loop's body calls is in the loop too.
-    looped |= {
-        callee for name in looped
-        for callee in re.findall(r'%[\w.-]+', bodies[name]) if callee in bodies}
-  found = [
-      name for name, body in bodies.items() for line in body.splitlines()
-      if re.search(r'f32\[[\d,]*784.* all-reduce(-start)?\(', line)]
-  inside = sum(name in looped for name in found)
-  return inside, len(found) - inside
+def copy_for_flax(repository, flax):
+  """Copies the example into a checkout of Flax, as the manual says to."""
+  blocks = code_blocks('docs/reference.md', 'sh')
+  [commands] = [block for block in blocks if 'FLAX' in block]
+  shell(f'FLAX={flax}\n{commands}', repository)
+  return flax / 'examples' / 'gradaccum'
+
+
+def overlay(folder):
+  """Makes `folder/env`, which has our packages and takes more of its own."""
+  shell(f'{sys.executable} -m venv --without-pip env', folder)
+  [packages] = folder.glob('env/lib/*/site-packages')
+  (packages / 'outer.pth').write_text(sysconfig.get_path('purelib'))
+  return packages

@@ -22,7 +22,7 @@ LINKS = {
 
 
 def loss_fn(model, batch):
-  x, y, count = batch
+  x, y, count = batch['x'], batch['y'], batch['mask']
   return (count * (jnp.tanh(model(x))[:, 0] - y)**2).sum(), count.sum(), ()
 
 
@@ -59,6 +59,5 @@ def test_updates_equal_the_whole_batchs(k, rows, links, draw):
   for name in helpers.ALL:
     steps = helpers.Steps(name, loss_fn, tx, k, model)
     for batch in batches:
-      steps(batch)
-    ours = steps.state.params, steps.state.opt_state
-    assert helpers.gap(ours, (params, opt_state)) < 5e-6, name
+      steps(dict(zip(('x', 'y', 'mask'), batch, strict=True)))
+    assert helpers.gap(steps.state, (opt_state, params)) < 5e-6, name

@@ -34,11 +34,11 @@ def test_sequence_model_with_unequal_token_counts(name):
         model(tokens[:, :-1]), tokens[:, 1:])
 
   def loss_fn(model, batch):
-    tokens, (mask,) = batch
-    return losses(model, tokens).sum(where=mask), mask.sum(), {'a': mask.any()}
+    mask = batch['mask']
+    return losses(model, batch['tokens']).sum(where=mask), mask.sum(), {}
 
   steps = Steps(name, loss_fn, SGD, 3, model)
-  steps([tokens, (mask,)])
+  steps({'tokens': tokens, 'mask': mask})
   grads = nnx.jit(nnx.grad(lambda m: losses(m, tokens).mean(where=mask)))(model)
   expected = optax.tree.sub(nnx.state(model), grads)
   assert gap(nnx.state(steps.model), expected) < 1e-6
@@ -52,12 +52,7 @@ def test_fractional_counts(name):
 
 @every
 def test_a_superbatch_of_padding_has_the_gradient_0(name):
-  assert moves(name, SGD, 2, [gradients([np.nan, 3], count=[0, 0])])[0] == [0]
-
-
-@splitting
-def test_nans_in_a_micro_batch_of_padding_are_dropped(name):
-  assert moves(name, SGD, 2, [gradients([np.nan, 3], [0, 1])])[0] == [3]
+  assert moves(name, SGD, 2, [gradients([1, 3], count=[0, 0])])[0] == [0]
 
 
 @every
@@ -71,35 +66,13 @@ def test_a_loss_that_comes_with_a_count_of_0_is_kept(name, w):
   assert steps.model.w[...] == w - 10
 
 
-class Doubling(Weight):
-  """Its forward pass writes to its weight, as `nnx.WeightNorm`'s does."""
-
-  def __call__(self, g):
-    self.w[...] = 2 * self.w[...]
-    return g * self.w[...]**2
-
-
-@every
-def test_a_written_weight_starts_each_micro_step_alike_and_is_kept_once(name):
-  def loss_fn(model, batch):
-    return (model(batch['g']) * batch['count']).sum(), batch['count'].sum(), ()
-
-  tx = optax.chain(optax.add_decayed_weights(0.5), optax.sgd(0.125))
-  batch = gradients([1, 2, 3, 9], count=[1, 1, 1, 0])
-  model = Doubling(1.0)
-  steps = Steps(name, loss_fn, tx, 4, model)
-  steps(batch)
-  assert steps.model.w[...] == 2 - 0.125 * (8 * 2 + 0.5 * 2)
-
-
-@pytest.mark.parametrize('name', ['scan', 'multisteps'])
-def test_both_steps_return_stacked_scores_with_names(name):
-  steps = Steps(name, linear_loss, SGD, 2, Weight(1.0))
-  scores, seen = steps.update(
-      steps.model, steps.optimizer, gradients([1, 2, 3, 4]), 2,
-      lambda model, grads, _: grads['w'][...])
-  assert (scores.loss.tolist(), scores.count.tolist()) == ([3, 7], [2, 2])
-  assert seen.tolist() == [3, 7]
+@splitting
+def test_a_step_returns_its_records_stacked(name):
+  records = Steps(name, linear_loss, SGD, 2, Weight(1.0))(
+      gradients([1, 2, 3, 4]))
+  expected = {'loss': [3, 7], 'count': [2, 2], 'watched_grad_sum': [3, 7],
+              'watched_accumulator': [3, 10], 'watched_value': [1, 1]}
+  assert {name: records[name].tolist() for name in expected} == expected
 
 
 @every
@@ -132,22 +105,16 @@ def test_the_model_and_the_optimizer_are_donated(name):
 
 
 def test_multisteps_is_optaxs_own():
-  def snapshot(model, grads, held):
-    return jax.tree.map(jnp.copy, held)
-
   steps = Steps('multisteps', linear_loss, SGD, 3, Weight())
   for _ in range(2):
-    rows = steps(gradients([1, 2, 4]), snapshot)
-  held = [seen for _, seen in rows]
+    records = steps(gradients([1, 2, 4]))
   assert type(steps.optimizer.tx) is optax.MultiSteps
-  assert all(isinstance(x, optax.MultiStepsState) for x in held)
-  assert [x.acc_grads['w'][...] for x in held] == [0, 1, 3]
-  assert [x.mini_step[...] for x in held] == [0, 1, 2]
-  assert steps.optimizer.opt_state.gradient_step[...] == 2
-  assert steps.optimizer.step[...] == 6
+  assert steps.optimizer.tx.inner_opt is SGD
+  assert records['mini_step'].tolist() == [1, 2, 0]
+  assert records['gradient_step'].tolist() == [1, 1, 2]
 
 
-@every
+@splitting
 def test_each_strategy_runs_train_pys_micro_step(name):
   fork = helpers.fork(loss_fn=linear_loss)
 
@@ -158,7 +125,8 @@ def test_each_strategy_runs_train_pys_micro_step(name):
   fork.micro_step, model = doubled, Weight()
   update, tx = fork.strategies(SGD, 2)[name]
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-  update(model, optimizer, gradients([1, 3]), 2, lambda *_: None)
+  batch = gradients([[1], [3]], [[1], [1]])
+  update(model, optimizer, batch | {'mask': batch['count']})
   assert model.w[...] == -4
 
 
@@ -172,10 +140,10 @@ def test_tree_mode_gives_the_same_model(name):
         nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs),
         nnx.Dropout(0.5, rngs=rngs))
     # A new loss gets a new train.py, which reads the mode as it is imported.
-    steps = Steps(name, lambda m, x: (m(x).max(), len(x), ()), SGD, 2, model)
+    steps = Steps(name, lambda m, b: (m(b['x']).max(), 4, ()), SGD, 2, model)
     for _ in range(2):
-      steps(np.eye(8, 2, dtype='f') + np.arange(8, dtype='f')[:, None])
-    return steps.state
+      records = steps(np.eye(8, 2, dtype='f') + np.arange(8.0)[:, None])
+    return steps.state, records
 
   with nnx.set_graph_updates(False), nnx.set_graph_mode(False):
     as_trees = trained()

@@ -1,24 +1,22 @@
 """`gradaccum.footprint`: what fills the memory of any jitted step."""
 
 import collections
-from collections.abc import Iterable, Iterator
-import contextlib
+from collections.abc import Iterable
 import dataclasses
+import inspect
 import pathlib
 import re
 import tempfile
 from typing import Any, NamedTuple
 
 import jax
-from jax.experimental.compilation_cache import compilation_cache
 import numpy as np
 
-from gradaccum.measure import memory
-from gradaccum.measure import tables
+from gradaccum.measure import gpus, memory, tables
 from gradaccum.measure.memory import Tree
 from gradaccum.measure.tables import mib
 
-_SHOWN = 6  # Kinds of array in a printed table.
+_SHOWN = 6  # Rows in a printed table.
 _NOTABLE = 0.05  # The share of the peak that deserves a note.
 
 
@@ -27,33 +25,41 @@ class Footprint(memory.Call):
   """A step's `peak`: its `arguments`, `results` and `temporaries`, in bytes.
 
   Attributes:
+    parts: the bytes of the arguments by path, the heaviest first.
     largest: for each kind of array alive at the peak, the heaviest first, its
       `shape`, `dtype` and `count`, and their `bytes` together.
     notes: what follows from the figures, in words.
   """
 
+  parts: dict[str, int]
   largest: list[dict[str, Any]]
   notes: list[str]
 
   def __repr__(self) -> str:
-    total = (
+    lines = [
+        f'An estimate for {self.device}.',
         f"XLA's peak is {mib(self.peak)}: arguments {mib(self.arguments)}, "
-        f'results {mib(self.results)}, temporaries {mib(self.temporaries)}.')
+        f'results {mib(self.results)}, temporaries {mib(self.temporaries)}.']
+    if self.parts:
+      lines.append(_heaviest(
+          ['largest arguments', 'size'], self.parts.items(), self.arguments))
     return '\n'.join([
-        total, table(self.largest, self.peak), *map(tables.prose, self.notes)])
+        *lines, table(self.largest, self.peak), *map(tables.prose, self.notes)])
 
 
-def footprint(step: Any, /, *args: Tree, **kwargs: Tree) -> Footprint:
+def footprint(step: Any, /, *args: Tree, gpu: str | None = None,
+              **kwargs: Tree) -> Footprint:
   """Sizes one call of a step, on one device. It compiles, but runs nothing.
 
   Args:
     step: a function from `jax.jit`, `nnx.jit` or Equinox's `filter_jit`.
     *args: its arguments. Any array may be a `jax.ShapeDtypeStruct`.
-    **kwargs: its keyword arguments.
+    gpu: one to compile for, such as 't4' or 'h100'. It need not be there.
+    **kwargs: the step's keyword arguments.
   """
-  inputs, lowered = (args, kwargs), memory.lower(step, *args, **kwargs)
-  with tempfile.TemporaryDirectory() as folder, _no_compilation_cache():
-    call = memory.size(lowered, inputs, xla_dump_to=folder)
+  inputs, lowered = (args, kwargs), memory.lower(step, args, kwargs, gpu)
+  with tempfile.TemporaryDirectory() as folder:
+    call = memory.size(lowered, inputs, gpu, xla_dump_to=folder)
     alive = _alive_at_peak(_read(folder, 'buffer-assignment', 'live-range'))
     program = _read(folder, 'before_optimizations')
   if call is None:
@@ -61,20 +67,48 @@ def footprint(step: Any, /, *args: Tree, **kwargs: Tree) -> Footprint:
         f'XLA gives no sizes on the {jax.default_backend()} back end.')
 
   notes = []
+  if gpu:
+    limit = gpus.limit_mb(gpu)
+    verdict = 'within' if call.peak <= limit * memory.MIB else 'more than'
+    notes.append(f'That is {verdict} the {limit:,} MiB that JAX claims of this '
+                 'GPU by default.')
   reusable = min(call.results, _donatable(lowered, inputs))
   if reusable > _NOTABLE * call.peak:
-    notes.append(
-        f'It returns {mib(reusable)} without donation, in the shapes of its '
-        'arguments. If those results replace the arguments, as new weights do, '
-        "let them share memory: give jit `donate_argnums`, or in Equinox "
-        "`donate='all'`.")
+    notes.append(f'It returns {mib(reusable)} without donation, in the shapes '
+                 'of its arguments. If those results replace the arguments, as '
+                 'new weights do, let them share memory: give jit '
+                 "`donate_argnums`, or in Equinox `donate='all'`.")
   constants = memory.nbytes([_array(*x) for x in _CONSTANT.findall(program)])
   if constants > _NOTABLE * call.peak:
-    notes.append(
-        f'The peak leaves out {mib(constants)} of constants, such as arrays '
-        'that the step closes over. Pass those as arguments.')
+    notes.append(f'The peak leaves out {mib(constants)} of constants, such as '
+                 'arrays that the step closes over. Pass those as arguments.')
   largest = group((x.array.shape, x.array.dtype, x.size) for x in alive)
-  return Footprint(**vars(call), largest=largest, notes=notes)
+  parts = _parts(step, args, kwargs)
+  if sum(parts.values()) > call.arguments:  # `jit` shards them in its own way.
+    parts = {}
+  return Footprint(**vars(call), parts=parts, largest=largest, notes=notes)
+
+
+def _parts(step: Any, args: tuple, kwargs: dict) -> dict[str, int]:
+  """Adds up the arguments by path, less any ending that two arrays share.
+
+  So `model.dense.kernel` and `opt.mu.dense.kernel` go to `model` and `opt.mu`.
+  """
+  try:
+    named = inspect.signature(step).bind(*args, **kwargs).arguments
+  except (TypeError, ValueError):
+    named = {'args': args, **kwargs}
+  leaves = [
+      (jax.tree_util.keystr(path, simple=True, separator='.').split('.'), x)
+      for path, x in memory.nodes(dict(named)) if hasattr(x, 'dtype')]
+  endings = collections.Counter(
+      (*path[i:], x.shape) for path, x in leaves for i in range(1, len(path)))
+
+  parts: collections.Counter = collections.Counter()
+  for path, x in leaves:
+    shared = (i for i in range(1, len(path)) if endings[*path[i:], x.shape] > 1)
+    parts['.'.join(path[:next(shared, None)])] += memory.nbytes(x)
+  return dict(parts.most_common())
 
 
 def group(arrays: Iterable[tuple[tuple, Any, int]]) -> list[dict[str, Any]]:
@@ -89,15 +123,20 @@ def group(arrays: Iterable[tuple[tuple, Any, int]]) -> list[dict[str, Any]]:
 
 
 def table(largest: list[dict[str, Any]], total: int) -> str:
-  """Shows the heaviest kinds of array, and what remains of the total."""
   if not largest:
     return 'XLA does not list the arrays.'
-  shown = [x for x in largest[:_SHOWN] if x['bytes'] >= total / 100]
-  return tables.grid([
+  return _heaviest(
       ['largest arrays', 'count', 'together'],
-      *([f'{x["dtype"]}{list(x["shape"])}', x['count'], mib(x['bytes'])]
-        for x in shown),
-      ['the rest', '', mib(total - sum(x['bytes'] for x in shown))]])
+      ((f'{x["dtype"]}{list(x["shape"])}', x['count'], x['bytes'])
+       for x in largest), total)
+
+
+def _heaviest(header: list[str], rows: Iterable[tuple], total: int) -> str:
+  """Shows the first rows, which end in bytes, and what remains of the total."""
+  shown = [row for row in rows if row[-1] >= total / 100][:_SHOWN]
+  rest = 'the rest', *[''] * len(header[2:]), total - sum(x[-1] for x in shown)
+  return tables.grid(
+      [header, *([*row[:-1], mib(row[-1])] for row in (*shown, rest))])
 
 
 def _donatable(lowered: jax.stages.Lowered, args: Tree) -> int:
@@ -111,19 +150,6 @@ def _donatable(lowered: jax.stages.Lowered, args: Tree) -> int:
   results -= types(x for x in inputs if x.donated)
   results &= types(x for x in inputs if not x.donated)
   return memory.nbytes_like(list(results.elements()), args)
-
-
-@contextlib.contextmanager
-def _no_compilation_cache() -> Iterator[None]:
-  """XLA writes no dump for a program that JAX finds in its persistent cache."""
-  before = jax.config.values['jax_enable_compilation_cache']
-  jax.config.update('jax_enable_compilation_cache', False)
-  compilation_cache.reset_cache()  # JAX reads the setting only after this.
-  try:
-    yield
-  finally:
-    jax.config.update('jax_enable_compilation_cache', before)
-    compilation_cache.reset_cache()
 
 
 # XLA's dump. Its format may change, and lines that don't match are ignored.

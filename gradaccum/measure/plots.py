@@ -1,4 +1,4 @@
-"""Pictures of one update: its gradients and its memory."""
+"""Pictures of an update's memory."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -6,16 +6,8 @@ from typing import Any
 from matplotlib.figure import Figure
 import numpy as np
 
-from gradaccum.measure import memory
-from gradaccum.measure import tables
+from gradaccum.measure import memory, tables
 
-# Okabe and Ito's palette, with markers that show even where lines coincide.
-STYLES: dict[str, dict[str, Any]] = {
-    'none': {'color': '#000000', 'marker': 'x', 'ms': 13},
-    'loop': {'color': '#009E73', 'marker': '^', 'ms': 12, 'mfc': 'none'},
-    'multisteps': {'color': '#D55E00', 'marker': 's', 'ms': 9, 'mfc': 'none'},
-    'scan': {'color': '#0072B2', 'marker': 'o', 'ms': 5}}
-OTHER_STYLE: dict[str, Any] = {'color': '#CC79A7', 'marker': 'D'}  # A fork's.
 _FILLS = {
     'params': '#444444', 'model_state': '#CC79A7', 'optimizer_state': '#999999',
     'accumulator': '#F0E442', 'batch': '#E69F00', 'temporaries': '#CFE3F0'}
@@ -30,53 +22,7 @@ def panels(rows: int, columns: int, height: float = 3.2) -> tuple[Figure, Any]:
 
 def memory_over_time(rows: Rows) -> Figure:
   """Draws k small teeth on the accumulator, and the whole batch's tall one."""
-  figure, axes = panels(1, 2)
-  _teeth(figure, axes, rows)
-  return figure
-
-
-def update(rows: Rows, strategy: str) -> Figure:
-  """Draws one update as its table shows it, and the norms of its gradients."""
-  measured = rows[0].get('bytes_before') is not None
-  figure, grid = panels(1 + measured, 2)
-  sums, norms = grid.flat[:2]
-  x, counts = column(rows, 'micro_step'), column(rows, 'examples')
-  whole = rows[-1].get('whole_batch') or {}
-
-  for axes, own, so_far, label, times in (
-      (sums, 'watched_grad', 'watched_mean', 'accumulator', counts),
-      (norms, 'grad_norm', 'accum_norm', 'running mean', None)):
-    # Every release logs means. Times their counts, they are the table's sums.
-    each, total = (1, 1) if times is None else (times, times.cumsum())
-    axes.bar(x, column(rows, own) * each, color='#CCCCCC',
-             label='this micro-batch')
-    axes.plot(x, column(rows, so_far) * total, label=label,
-              **STYLES.get(strategy, OTHER_STYLE))
-    if whole.get(own) is not None:
-      axes.axhline(whole[own] * np.max(total), color='black', ls='--',
-                   label='whole batch')
-    axes.set_xlabel('micro-step')
-    axes.locator_params('x', integer=True, min_n_ticks=1)
-    axes.legend(fontsize=9, ncols=3, loc='lower center', frameon=False,
-                bbox_to_anchor=(0.5, 1), columnspacing=1)
-  sums.set_ylabel("one weight's gradient\nof the summed loss")
-  norms.set_ylabel("norm of all the weights'\ngradient of the mean loss")
-
-  if measured:
-    _teeth(figure, grid[1], rows)
-  figure.suptitle(f'Update {rows[0]["update"]} under {strategy}')
-  return figure
-
-
-def breakdown(sizes: Mapping[str, Mapping[str, Any]]) -> Figure:
-  """Draws a stacked bar for each labelled `Parts`, given as a dict."""
-  figure, axes = panels(1, 1, height=1.3 + 0.4 * len(sizes))
-  stack(axes, sizes)
-  legend(figure, axes)
-  return figure
-
-
-def _teeth(figure: Figure, pair: Any, rows: Rows) -> None:
+  figure, pair = panels(1, 2)
   k = len(rows)
   runs = [[row for row in rows if row['bytes_before'] is not None],
           [row['whole_batch'] for row in rows if row.get('whole_batch')]]
@@ -85,8 +31,7 @@ def _teeth(figure: Figure, pair: Any, rows: Rows) -> None:
   top = 0.0
   for axes, steps, title, held in zip(
       pair, runs, titles, (accumulator, 0), strict=True):
-    axes.set(title=title, xticks=[], xlim=(0, 1),
-             ylabel='MiB observed',
+    axes.set(title=title, xticks=[], xlim=(0, 1), ylabel='MiB observed',
              xlabel='time: forward passes rise, backward passes fall')
     if not steps:
       axes.text(0.5, 0.5, 'not measured', ha='center', transform=axes.transAxes)
@@ -102,15 +47,27 @@ def _teeth(figure: Figure, pair: Any, rows: Rows) -> None:
         (floor, before[0], 'accumulator', 'accumulator'),
         (before[0], y, 'temporaries', 'activations, then the gradient')):
       axes.fill_between(x, low, high, color=_FILLS[part], lw=0, label=label)
-    axes.plot(x, y, '.-', color=STYLES['scan']['color'])  # Dots are readings.
-    axes.annotate(
-        tables.mib(y.max() * memory.MIB),
-        (x[y.argmax()], y.max()), (0, 3), textcoords='offset points',
-        ha='center' if x[y.argmax()] > 0.1 else 'left')
+    axes.plot(x, y, '.-', color='#0072B2')  # Dots are readings.
+    axes.set_title(f'{title}: up to {y.max():,.2f} MiB')
     top = max(top, y.max())
   for axes in pair:
     axes.set_ylim(0, 1.12 * top or 1)
   legend(figure, pair[0])
+  return figure
+
+
+def breakdown(sizes: Mapping[str, Mapping[str, Any]], limit: float = 0,
+              device: str | None = None) -> Figure:
+  """Draws a stacked bar for each labelled row of `plan`, and a limit in MiB."""
+  figure, axes = panels(1, 1, height=1.3 + 0.4 * len(sizes))
+  stack(axes, sizes)
+  if device:
+    axes.set_xlabel(f"peak memory by XLA's estimate for {device} (MiB)")
+  if limit:
+    axes.axvline(limit, color='#D55E00', ls='--', label=f'limit: {limit:,g}')
+    axes.set_xlim(right=max(axes.get_xlim()[1], 1.05 * limit))
+  legend(figure, axes)
+  return figure
 
 
 def column(rows: Rows, key: str) -> np.ndarray:
@@ -136,5 +93,5 @@ def stack(axes: Any, sizes: Mapping[str, Mapping[str, Any]]) -> None:
 def legend(figure: Figure, axes: Any) -> None:
   handles, _ = axes.get_legend_handles_labels()
   figure.legend(
-      handles=handles, loc='outside lower center', ncols=6, frameon=False,
+      handles=handles, loc='outside lower center', ncols=7, frameon=False,
       fontsize=9, columnspacing=1)

@@ -6,6 +6,8 @@ as real arrays, and the backward pass is a second call.
 
 from collections.abc import Callable
 import dataclasses
+import functools
+import math
 from typing import Any, NamedTuple
 
 from flax import nnx
@@ -13,10 +15,11 @@ import jax
 import jax.numpy as jnp
 
 from gradaccum import gradient
-from gradaccum.measure import memory
-from gradaccum.measure import record
-from gradaccum.measure import room
-from gradaccum.measure import sizing
+from gradaccum.checks import trees
+from gradaccum.core import guards
+from gradaccum.core.flat import Flat
+from gradaccum.core.jaxprs import is_key
+from gradaccum.measure import memory, record, room, sizing
 from gradaccum.measure.memory import Tree
 
 # A replay runs only a few times, so optimising its machine code would not pay.
@@ -24,46 +27,31 @@ _UNOPTIMISED = {'xla_backend_optimization_level': 0}
 
 
 class Result(NamedTuple):
-  grads: list  # Of the mean loss, times the count.
-  loss: float
-  examples: float  # The count.
-  state: dict[int, Any]  # As the forward pass left it; see `Replay.state`.
+  grads: dict[str, Any]  # Of the mean loss, by name.
+  loss: float  # The summed one.
+  divisor: float
+  state: dict[int, Any]  # As the forward pass left it, by position in `Flat`.
   sizes: dict[str, int]  # The bytes in use, under the names in `record.BYTES`.
 
 
 @dataclasses.dataclass
 class Replay:
-  """Replays a loss on any batch, or raises `MemoryError` if it won't fit.
-
-  Attributes:
-    loss_fn: as for `value_and_grad`.
-    flat: the model and the extra arguments.
-    wrt: which variables are trained.
-    resident: the bytes of the caller's arrays that count as in use. Whatever
-      else the process holds is left out of the measurements.
-    limit_mb: the most that it may need; 0 for whatever the device has.
-  """
+  """Replays a loss on any batch, or raises `MemoryError` if it won't fit."""
 
   loss_fn: Callable
-  flat: gradient.Flat
+  flat: Flat  # The model and the extra arguments.
   wrt: Any
-  resident: int
-  limit_mb: float
+  batches: list[Tree]  # The update's micro-batches.
+  limit_mb: float  # The most that it may need; 0 for whatever the device has.
 
   def __post_init__(self) -> None:
+    # Whatever else the process holds is left out of the measurements.
+    self.resident = memory.nbytes((self.flat.arrays, self.batches))
     self._forward = jax.jit(self._forward_pass, compiler_options=_UNOPTIMISED)
     self._backward = jax.jit(_backward_pass, compiler_options=_UNOPTIMISED)
 
-  def state(self, arrays: list) -> dict[int, Any]:
-    """Picks out the variables that are neither weights nor random streams."""
-    nodes = [self.flat.nodes[path] for path in self.flat.paths]
-    return {
-        i: arrays[i] for i in range(self.flat.trained, len(arrays))
-        if isinstance(nodes[i], nnx.Variable)
-        and not isinstance(nodes[i], nnx.Param | nnx.RngState)}
-
-  def accumulate(self, arrays: list, batches: list[Tree],
-                 observe: Callable | None = None) -> tuple[dict, list, Tree]:
+  def accumulate(self, batches: list[Tree], observe: Callable | None = None,
+                 arrays: list | None = None) -> tuple[dict, list, Tree]:
     """Runs `value_and_grad` on a copy of the model.
 
     Returns:
@@ -71,59 +59,60 @@ class Replay:
       of each micro-step, with what `observe` saw.
     """
     def loss_fn(*args: Any) -> Any:
-      result = self.loss_fn(*args)
-      if isinstance(result, tuple) and len(result) == 3:  # Or it is refused.
-        return *result[:2], result[:2]
-      return result
+      guards.check_result(result := self.loss_fn(*args))
+      return *result[:2], result[:2]
 
-    model, args = self.flat.merge(arrays)
+    room.give_back()
+    model, args = self.flat.merge(arrays or self.flat.arrays)
     (_, outputs), grads = gradient.value_and_grad(
         loss_fn, wrt=self.wrt, observe=observe)(model, batches, *args)
-    after = gradient.Flat(model, args, self.wrt).arrays
-    return record.named(grads), after, outputs
+    return record.named(grads), Flat(model, args, self.wrt).arrays, outputs
 
-  def observe_memory(self, arrays: list, batches: list[Tree], rows: list[dict],
-                     notes: list[str], beside: int) -> None:
-    """Adds each micro-batch's memory to its row, or notes that it won't fit."""
-    with room.if_it_fits('observing the memory', notes):
-      for row, batch in zip(rows, batches, strict=True):
-        row.update(self.run(arrays, batch, row['accumulator_bytes'] > 0,
-                            beside).sizes)
-
-  def run(self, arrays: list, batch: Tree, accumulates: bool = False,
-          beside: int = 0) -> Result:
+  def run(self, batch: Tree, count: float | None = None, beside: int = 0,
+          accumulates: bool = False, nudge: bool = False) -> Result:
     """Takes one batch's gradient, and measures after each pass.
 
     Args:
-      arrays: values for `flat.arrays`.
       batch: what the loss takes.
-      accumulates: whether to hold an accumulator meanwhile.
+      count: what to divide by, if not the batch's own count.
       beside: bytes that take room meanwhile, but are not to be measured.
+      accumulates: whether to hold an accumulator meanwhile.
+      nudge: whether to change the weights' last bits first.
     """
-    inputs, weights = (arrays, batch), arrays[:self.flat.trained]
-    one_gradient = sizing.accumulator_bytes(weights)
-    self._require_room(inputs, beside + (1 + accumulates) * one_gradient)
+    arrays = self.flat.arrays
+    weights = arrays[:self.flat.trained]
+    copies = (1 + accumulates + nudge) * sizing.accumulator_bytes(weights)
+    self._require_room((arrays, batch), beside + copies)
+    if nudge:
+      arrays = jax.jit(trees.nudged)(weights) + arrays[len(weights):]
+    inputs = arrays, batch
 
     # Holding the other arrays keeps their share of the measurements constant.
     others = jax.live_arrays()
-    unrelated = memory.bytes_in_use() - self.resident
+    unrelated = memory.nbytes(others) - self.resident
 
     def in_use(results: Tree) -> int:
       jax.block_until_ready(results)
-      return memory.bytes_in_use() - unrelated
+      return memory.nbytes(jax.live_arrays()) - unrelated
 
-    accumulator = zeros(weights) if accumulates else None
+    accumulator = _zeros(weights) if accumulates else None
     before = in_use(accumulator)
     backward, state, sums = self._forward(inputs)
-    loss, count = map(float, sums)
+    loss, count = float(sums[0]), float(sums[1] if count is None else count)
     del sums
     after_forward = in_use(backward)
-    grads = self._backward(inputs, backward)
+    grads = _divide(self._backward(inputs, backward), count or math.inf)
     del backward  # It held the activations.
     sizes = before, after_forward, in_use(grads)
     del others
-    return Result(grads, loss, count, _resolve(state, inputs),
-                  dict(zip(record.BYTES, sizes, strict=True)))
+    return Result(
+        record.named(self.flat.like_model(grads)), loss, count,
+        _resolve(state, inputs), dict(zip(record.BYTES, sizes, strict=True)))
+
+  def draws(self) -> bool:
+    """Whether the loss draws random numbers."""
+    traced = self._forward.trace((self.flat.arrays, self.batches[0]))
+    return 'random_bits' in str(traced.jaxpr)
 
   def _forward_pass(self, inputs: tuple) -> tuple:
     (arrays, batch), trained = inputs, self.flat.trained
@@ -138,10 +127,14 @@ class Replay:
     passes: Any = jax.vjp(objective, arrays[:trained], has_aux=True)
     _, backward, (after, sums) = passes
     known = {id(x): _Input(i) for i, x in enumerate(jax.tree.leaves(inputs))}
-    return *jax.tree.map(
-        lambda x: known.get(id(x), x), (backward, self.state(after))), sums
+    nodes = map(self.flat.nodes.get, self.flat.paths)
+    state = {i: after[i] for i, node in enumerate(nodes)
+             if isinstance(node, nnx.Variable) and i not in self.flat.params
+             and not isinstance(node, nnx.RngState) and not is_key(after[i])}
+    return *jax.tree.map(lambda x: known.get(id(x), x), (backward, state)), sums
 
   def _require_room(self, inputs: tuple, extra: int) -> None:
+    room.give_back()
     outputs = self._forward.eval_shape(inputs)
     held = self.resident + extra + memory.nbytes(outputs)
     room.require(held, self.limit_mb)  # Before anything compiles.
@@ -160,7 +153,7 @@ class Replay:
 
 
 @jax.jit
-def zeros(weights: Tree) -> Tree:
+def _zeros(weights: Tree) -> Tree:
   """Returns an empty accumulator. Plain zeros would forget the sharding."""
   return jax.tree.map(lambda w: jnp.where(False, w, 0), gradient.widen(weights))
 
@@ -176,6 +169,11 @@ class _Input:
 def _backward_pass(inputs: tuple, backward: Callable) -> list:
   [grads] = _resolve(backward, inputs)(jnp.ones(()))
   return gradient.widen(grads)
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _divide(grads: list, count: float) -> list:
+  return [x * (1 / count) for x in grads]
 
 
 def _resolve(tree: Tree, inputs: tuple) -> Tree:

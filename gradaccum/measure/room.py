@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 import contextlib
+import ctypes
+import gc
 import pathlib
 import re
 
@@ -25,27 +27,28 @@ def free_on_host() -> int:
       limit, used, stats = ((_CGROUP / name).read_text() for name in names)
       cache = re.findall(r'^(?:in)?active_file (\d+)', stats, re.M)
       free = min(free, int(limit) - int(used) + sum(map(int, cache)))
-
-  if hasattr(psutil, 'RLIMIT_AS'):  # `ulimit -v`, where the system has it.
-    process = psutil.Process()
-    cap = process.rlimit(psutil.RLIMIT_AS)[0]
-    if cap != psutil.RLIM_INFINITY:
-      free = min(free, cap - process.memory_info().vms)
   return free
 
 
 def available(limit_mb: float) -> float:
   """Returns the bytes that one device may use: the limit, or all there is."""
-  return (limit_mb * memory.MIB or memory.device_stat('bytes_limit')
+  device = jax.local_devices()[0].memory_stats() or {}  # A CPU keeps none.
+  return (limit_mb * memory.MIB or device.get('bytes_limit')
           or free_on_host() / jax.local_device_count())
+
+
+def give_back() -> None:
+  """Returns freed arrays to the system. Linux's C library would keep them."""
+  gc.collect(0)  # JAX lets go of what NumPy has viewed only then.
+  with contextlib.suppress(AttributeError, OSError, TypeError):
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def require(size: float, limit_mb: float) -> None:
   if size > (free := available(limit_mb)):
     bound = 'memory_limit_mb is' if limit_mb else 'there is room for'
-    raise MemoryError(
-        f'it needs {size / memory.MIB:,.1f} MiB or more, and {bound} '
-        f'{free / memory.MIB:,.1f}')
+    raise MemoryError(f'it needs {size / memory.MIB:,.1f} MiB or more, and '
+                      f'{bound} {free / memory.MIB:,.1f}')
 
 
 @contextlib.contextmanager

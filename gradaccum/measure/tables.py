@@ -19,12 +19,6 @@ def mib(size: int | None, unit: str = ' MiB') -> str:
   return f'{size / memory.MIB:,.2f}{unit}'
 
 
-def parts(size: memory.Parts) -> str:
-  return ', '.join(
-      f'{label} {mib(getattr(size, name))}' for name, label in PARTS.items()
-      if getattr(size, name))
-
-
 def prose(text: str) -> str:
   """Wraps text, but never between a figure and its unit."""
   return textwrap.fill(text.replace(' MiB', '\0MiB'), 92).replace('\0', ' ')

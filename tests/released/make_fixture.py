@@ -1,9 +1,9 @@
-"""Packs what a released commit offered and wrote into COMMIT.zip, beside this.
+"""Packs what a released commit wrote into COMMIT.zip, beside this.
 
   python tests/released/make_fixture.py COMMIT
 
-The archive holds the commit's main.py, train.py, configs and docs; and stopped
-workdirs, each with the weights and metrics of the same run, unbroken.
+The archive holds stopped workdirs, each with the weights and metrics of the
+same run, unbroken. For a commit before 0.2.0, use that commit's own script.
 """
 
 import os
@@ -25,13 +25,13 @@ RUNS = {
 
 def write_runs(out):
   from configs import default
-  from gradaccum.mnist import data
-  from gradaccum.run import checkpoints
+  import input_pipeline
+  from support import workdirs
   import train
 
-  def mostly_zeros(*args, create=train.create_model):
+  def mostly_zeros(*args, create=train.create_model, **shapes):
     """Units whose weights are 0 stay 0, so the checkpoints pack small."""
-    model = create(*args)
+    model = create(*args, **shapes)
     for layer in model.conv1, model.conv2, model.dense1:
       inputs, outputs = np.indices(layer.kernel.shape)[-2:]
       kept = (inputs % 64 < 4) & (outputs < 6)
@@ -40,7 +40,7 @@ def write_runs(out):
 
   train.create_model = mostly_zeros
   os.chdir(out)
-  with np.load(data.SAMPLE) as sample:
+  with np.load(input_pipeline.SAMPLE) as sample:
     np.savez('digits.npz', **{name: x[:40] for name, x in sample.items()})
   for name, overrides in RUNS.items():
     config = default.get_config()
@@ -49,8 +49,7 @@ def write_runs(out):
         trace_every=2, **overrides)
     with tempfile.TemporaryDirectory() as unbroken:
       train.train_and_evaluate(config, unbroken)
-      arrays = checkpoints.load(pathlib.Path(unbroken, 'checkpoints'))
-      np.savez(f'{name}.npz', **arrays)
+      np.savez(f'{name}.npz', **workdirs.read(unbroken)[-1])
       shutil.copy(f'{unbroken}/metrics.jsonl', f'{name}.jsonl')
     config.max_updates = 2
     train.train_and_evaluate(config, name)
@@ -67,10 +66,7 @@ def main(commit):
     subprocess.run(
         ['git', 'archive', '-o', f'{folder}/source.tar', commit], check=True)
     shutil.unpack_archive(f'{folder}/source.tar', source)
-    for name in 'configs', 'docs':
-      shutil.copytree(source / name, out / name)
-    for name in 'main.py', 'train.py', 'README.md':
-      shutil.copy(source / name, out)
+    out.mkdir()
     os.chdir(source)
     sys.path.insert(0, str(source))
     write_runs(out)

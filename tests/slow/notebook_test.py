@@ -18,9 +18,9 @@ pytestmark = pytest.mark.slow
 HERE = pathlib.Path(__file__).parent
 NOTEBOOKS = sorted(HERE.parents[1].glob('notebooks/*.ipynb'))
 PINS = HERE / 'colab-pins.txt'
-CORE = ('tests/gradient_test.py tests/steps_test.py tests/like_flax_test.py '
-        'tests/sharding_test.py tests/exactness_test.py tests/docs_test.py '
-        'tests/old_jax_test.py tests/multisteps_test.py tests/measure')
+CORE = ' '.join(f'tests/{name}_test.py' for name in (
+    'readme', 'steps', 'toolkit/gradient', 'toolkit/like_flax',
+    'toolkit/multisteps', 'toolkit/old_jax', 'toolkit/footprint'))
 TUTORIAL, PITFALLS, YOUR_MODEL = NOTEBOOKS
 each = pytest.mark.parametrize('path', NOTEBOOKS, ids=lambda path: path.stem)
 
@@ -32,15 +32,23 @@ SHORTER = {
                  'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]'}}
 
 # Cells that take long, and only call what has run or has tests of its own.
-SLOW = r'\bcnn\b|train_and_|_errors\b'
+SLOW = r'\bcnn\b|(?<!\.)\brun\(|Draw the scan|_errors\b'
 
 # What the prose says of the results.
 CONCLUSIONS = {PITFALLS: 'pass', TUTORIAL: """
-(whole, small), (whole_line, small_line) = zip(*(
+(whole, scan, multisteps), lines = zip(*(
     [json.loads((path / name).read_text()) for name in
      ('memory.json', 'metrics.jsonl')] for path in runs['sample'].values()))
-assert small['peak'] < whole['peak'] / 2
-assert abs(small_line['train_loss'] / whole_line['train_loss'] - 1) < 0.01
+assert scan['peak'] < multisteps['peak'] < whole['peak'] > 2 * scan['peak']
+assert np.ptp([line['train_loss'] for line in lines]) < 0.01
+assert (sum(means) / 3, sum(sums) / 8) == (5.5, 5)
+mean = nnx.grad(mean_loss)(model, pieces(full, 4)[0])
+assert np.isclose(norms[0], 32 * optax.tree.norm(mean))
+try:
+  jax.lax.scan(lambda _, x: (0, nnx.grad(loss_fn)(model, x)), 0, cut(full, 4))
+except ValueError as error:
+  quoted = 'Cannot extract graph node from different trace level' in str(error)
+assert quoted
 """, YOUR_MODEL: """
 sgd_large, sgd_split, sgd_small = (x.mean(1) for x in sgd_errors.values())
 adam_large, adam_split, *adam_small = (x.mean(1) for x in adam_errors.values())
@@ -57,9 +65,9 @@ assert batch_norm[-1] > 2 * batch_norm[0], batch_norm
 assert np.ptp(layer_norm) < 0.5, layer_norm
 
 peaks = [size(*x).peak / 2**20 for x in (
-    [adam], [optax.MultiSteps(adam, 8)], [gradaccum.MultiSteps(adam, 8)],
-    [gradaccum.MultiSteps(adam, 8), ()])]
-assert [peak < BUDGET_MIB for peak in peaks] == [True, False, True, False]
+    [adam], [optax.MultiSteps(adam, 8)], [optax.MultiSteps(adam, 8), (0, 1)],
+    [gradaccum.MultiSteps(adam, 8), (0, 1)])]
+assert [peak < BUDGET_MIB for peak in peaks] == [True, False, True, True]
 """}
 
 # For each exercise: a part of its answer, and what a learner might write there.
@@ -109,7 +117,7 @@ def uploading(command):
 
 def set_up(folder, *cells):
   """Returns what the cells printed or raised, and where the code was found."""
-  probe = 'import gradaccum; print(gradaccum.__file__)'
+  probe = 'import configs; print(*configs.__path__)'
   notebook = nbformat.v4.new_notebook(
       cells=list(map(nbformat.v4.new_code_cell, (*cells, probe))))
   nbclient.execute(notebook, cwd=str(folder), allow_errors=True)
@@ -157,8 +165,9 @@ def test_the_tutorial_arrives_at_the_readmes_answer():
   from helpers import code_blocks
 
   sources = '\n'.join(x.source for x in code_cells(nbformat.read(TUTORIAL, 4)))
-  _, loss, step = code_blocks('README.md', 'python')[0].strip().split('\n\n', 2)
-  assert loss in sources and step in sources
+  _, *paragraphs, _ = code_blocks('README.md', 'python')[0].split('\n\n')
+  assert len(paragraphs) == 4 and all(x in sources for x in paragraphs)
+  assert not re.search(r'(import|from) gradaccum|docs/', sources)
 
 
 # The first tutorial's shortest loops need `nnx.grad` to return a `State`.
@@ -183,13 +192,15 @@ def test_wrong_answers_fail(path, graph_updates, monkeypatch):
 
 
 def test_on_colabs_versions(repository, tmp_path, monkeypatch):
+  import helpers
   from helpers import HURRY
   from helpers import shell
 
   python = os.environ.get('COLAB_PYTHON') or shutil.which('python3.13')
   if not python:
     pytest.skip('set COLAB_PYTHON to a Python 3.13')
-  shell(f'{python} -m venv env && env/bin/pip install -q -r {PINS}', tmp_path)
+  shell(f'{python} -m venv env && '
+        f'env/bin/pip install -q --no-compile -r {PINS}', tmp_path)
   before = set(shell('env/bin/pip freeze', tmp_path).split())
   kernel = tmp_path / 'kernels' / 'colab'
   kernel.mkdir(parents=True)
@@ -202,12 +213,16 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   content.mkdir()
   shell(f'git archive -o {content}/gradaccum.zip HEAD', repository)
 
-  for path in NOTEBOOKS:
+  # The first notebook needs only the example, so it runs in the copy for Flax.
+  example = helpers.copy_for_flax(repository, tmp_path / 'flax')
+  run_whole(TUTORIAL, example / 'notebooks', 'colab')
+  for path in PITFALLS, YOUR_MODEL:
     run_whole(path, content, 'colab')
 
   after = set(shell('env/bin/pip freeze', tmp_path).split())
   assert before <= after, 'The set-up cell moved a pin.'
-  assert len(after - before) == 3, after - before
+  assert {x.split('==')[0].lower() for x in after - before} <= {
+      'clu', 'ml_collections', 'platformdirs', 'pooch', 'tensorboardx'}
   shell(f'env/bin/pip install -q -c {PINS} pytest', tmp_path)
   shell(f'XLA_FLAGS={HURRY} '
         f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
@@ -217,8 +232,10 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
 def read_shortened(path):
   notebook = nbformat.read(path, 4)
   for old, new in SHORTER.get(path, {}).items():
-    [cell] = [cell for cell in code_cells(notebook) if old in cell.source]
-    cell.source = cell.source.replace(old, new)
+    cells = [cell for cell in code_cells(notebook) if old in cell.source]
+    assert cells, old
+    for cell in cells:
+      cell.source = cell.source.replace(old, new)
   return notebook
 
 

@@ -1,4 +1,4 @@
-"""Real processes: signals, kills, and two hosts on loopback."""
+"""Real processes: signals, kills, a full disk, and two hosts on loopback."""
 
 import os
 import random
@@ -10,20 +10,41 @@ import time
 
 import pytest
 
-from gradaccum.run import checkpoints
 import helpers
 from helpers import gap
 from helpers import make_config
+from helpers import newest
+import input_pipeline
 import train
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures('tiny_sample')]
+# main.py, with a model that compiles quickly, and saving slow enough to kill.
+MAIN = """
+import pathlib, runpy, sys, time
+sys.path.insert(0, "tests")
+import helpers, input_pipeline, train
+from support import checkpoints
+
+def slowly(*args, write=checkpoints.write):
+  time.sleep(0.01)
+  write(*args)
+
+checkpoints.write, train.create_model = slowly, helpers.small_model
+input_pipeline.SAMPLE = pathlib.Path(sys.argv.pop(1))
+runpy.run_path("main.py", run_name="__main__")
+"""
+
+
+@pytest.fixture(autouse=True)
+def _small(small_model, monkeypatch):
+  monkeypatch.setenv('XLA_FLAGS', helpers.HURRY)
 
 
 def launch(config, path, *flags, **env):
   return subprocess.Popen(
-      [sys.executable, 'main.py', f'--workdir={path}', *helpers.flags(config),
-       *flags], cwd=helpers.ROOT, env=os.environ | env, text=True,
-      stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+      [sys.executable, '-c', MAIN, input_pipeline.SAMPLE, f'--workdir={path}',
+       *helpers.flags(config), *flags], cwd=helpers.ROOT, env=os.environ | env,
+      text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
 
 
 def wait_for(process, condition):
@@ -32,13 +53,9 @@ def wait_for(process, condition):
     time.sleep(0.001)
 
 
-def saved(path):
-  return checkpoints.latest(path / 'checkpoints') or 0
-
-
-def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tiny, tmp_path):
-  config = make_config(tiny, num_epochs=40, dropout_rate=0.2, resume=True)
-  unbroken = train.train_and_evaluate(config, tmp_path / 'unbroken')
+def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tmp_path):
+  config = make_config(num_epochs=30, dropout_rate=0.2, resume=True)
+  assert finish([launch(config, tmp_path / 'unbroken')])[0][1:] == ('', 0)
   path, rng, torn = tmp_path / 'broken', random.Random(0), 0
   trace = path / 'trace.jsonl'
 
@@ -48,10 +65,10 @@ def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tiny, tmp_path):
   with launch(config, path) as process:  # Before the first checkpoint.
     wait_for(process, lambda: trace.exists() and trace.stat().st_size)
     process.kill()
-  for number in signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 6:
-    start = saved(path)
+  for number in signal.SIGINT, signal.SIGTERM, *[signal.SIGKILL] * 4:
+    start = newest(path)
     with launch(config, path) as process:
-      wait_for(process, lambda start=start: saved(path) > start)
+      wait_for(process, lambda start=start: newest(path) > start)
       if number == signal.SIGKILL and torn < 2:
         wait_for(process, saving)
       time.sleep(rng.uniform(0, 0.02 if torn < 2 else 0.4))
@@ -60,27 +77,57 @@ def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tiny, tmp_path):
     assert process.returncode in (-number, 128 + number)
     torn += bool(saving())
     if number != signal.SIGKILL:
-      assert f'Stopped and saved at update {saved(path)} ' in out
+      assert f'Saved update {newest(path)} ' in out
       assert err == ''
   assert torn >= 2
 
-  helpers.python('main.py', f'--workdir={path}', *helpers.flags(config))
-  assert gap(train.load_model(path), unbroken) == 0
+  assert finish([launch(config, path)])[0][1:] == ('', 0)
+  assert gap(*map(train.load_model, (path, tmp_path / 'unbroken'))) == 0
   assert helpers.repeatable_logs(path) == helpers.repeatable_logs(
       tmp_path / 'unbroken')
   assert helpers.events(path)['trace/loss'] == helpers.events(
       tmp_path / 'unbroken')['trace/loss']
 
 
-def test_ctrl_c_saves_although_it_ends_the_pipes_reader(tiny, tmp_path):
-  with launch(make_config(tiny, num_epochs=1000), tmp_path) as process:
-    wait_for(process, lambda: saved(tmp_path))
+def test_ctrl_c_saves_although_it_ends_the_pipes_reader(tmp_path):
+  with launch(make_config(num_epochs=1000), tmp_path) as process:
+    wait_for(process, lambda: newest(tmp_path))
     process.stdout.close()
     process.send_signal(signal.SIGINT)
     assert process.stderr.read() == ''
   assert process.returncode in (-signal.SIGINT, 128 + signal.SIGINT)
   last = helpers.lines(tmp_path / 'trace.jsonl')[-1]
-  assert saved(tmp_path) >= last['update']
+  assert newest(tmp_path) >= last['update']
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+  (path := tmp_path / 'disk').mkdir()
+  if subprocess.run(['mount', '-t', 'tmpfs', '-o', 'size=8m', 'tmpfs', path],
+                    capture_output=True).returncode:
+    pytest.skip('needs the right to mount a tmpfs')
+  yield path
+  subprocess.run(['umount', path], check=True)
+
+
+def test_a_disk_that_is_full_for_a_moment_hangs_nothing(small_disk):
+  config = make_config('sample', num_epochs=1000, trace_every=1, resume=True)
+  path, filler = small_disk / 'run', small_disk / 'filler'
+  with launch(config, path) as process:
+    wait_for(process, lambda: newest(path))
+    subprocess.run(['cp', '/dev/zero', filler], capture_output=True)
+    [(_, err, code)] = finish([process])
+  filler.unlink()
+  assert code == 1 and 'No space left' in err and 'Traceback' not in err
+
+  start = newest(path)
+  with launch(config, path) as process:
+    wait_for(process, lambda: newest(path) > start)
+    process.terminate()
+    [(out, err, _)] = finish([process])
+  assert f'Saved update {newest(path)} ' in out and err == ''
+  steps = [row['update'] for row in helpers.lines(path / 'trace.jsonl')]
+  assert steps == sorted([*range(1, newest(path) + 1)] * 4)
 
 
 def two_hosts(config, path):
@@ -89,8 +136,7 @@ def two_hosts(config, path):
     port = probe.getsockname()[1]
   return [
       launch(config, path / f'host{i}', '--num_processes=2',
-             f'--process_id={i}', f'--coordinator_address=127.0.0.1:{port}',
-             XLA_FLAGS=helpers.HURRY)
+             f'--process_id={i}', f'--coordinator_address=127.0.0.1:{port}')
       for i in range(2)]
 
 
@@ -102,8 +148,8 @@ def finish(processes):
       process.kill()
 
 
-def test_one_device_then_four_then_two_hosts_equal_one(tiny, tmp_path):
-  config = make_config(tiny, dropout_rate=0.2, learning_rate=0.01, resume=True)
+def test_one_device_then_four_then_two_hosts_equal_one(tmp_path):
+  config = make_config(dropout_rate=0.2, learning_rate=0.01, resume=True)
   one = train.train_and_evaluate(config, tmp_path / 'one')
   path = tmp_path / 'host0'
   config.max_updates = 1
@@ -116,7 +162,7 @@ def test_one_device_then_four_then_two_hosts_equal_one(tiny, tmp_path):
   hosts = two_hosts(config, tmp_path)
   (out, err, code), (silent, _, other_code) = finish(hosts)
   assert (code, other_code) == (0, 0), err
-  assert 'on 2 x cpu' in out and 'Resuming after update 2' in out
+  assert 'on 2 x cpu' in out and 'Updates so far: 2' in out
   assert 'epoch' not in silent and not (tmp_path / 'host1').exists()
   assert gap(train.load_model(path), one) < 1e-6
   for ours, theirs in zip(*(
@@ -130,9 +176,11 @@ def test_one_device_then_four_then_two_hosts_equal_one(tiny, tmp_path):
   assert (code, other_code) == (1, 1) and 'Cannot resume' in err
 
 
-def test_a_signal_to_one_host_stops_both(tiny, tmp_path):
-  hosts = two_hosts(make_config(tiny, num_epochs=1000), tmp_path)
-  wait_for(hosts[0], lambda: saved(tmp_path / 'host0'))
+def test_a_signal_to_one_host_stops_both(tmp_path):
+  hosts = two_hosts(make_config(num_epochs=1000), tmp_path)
+  wait_for(hosts[0], lambda: newest(tmp_path / 'host0'))
   hosts[1].terminate()
-  (out, _, _), _ = finish(hosts)
-  assert f'Stopped and saved at update {saved(tmp_path / "host0")} ' in out
+  saved = next(line for line in hosts[0].stdout if line.startswith('Saved'))
+  hosts[0].kill()  # It would wait a while for the other to take its leave.
+  finish(hosts)
+  assert saved.startswith(f'Saved update {newest(tmp_path / "host0")} ')

@@ -1,0 +1,1 @@
+"""The machinery under `gradient.py`."""

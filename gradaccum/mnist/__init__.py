@@ -1,1 +1,0 @@
-"""This example's data and models."""

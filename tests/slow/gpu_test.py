@@ -1,0 +1,201 @@
+"""Compiles for GPUs that are not there.
+
+Where the extra `gpu-compiler` is absent, the first test installs it in a folder
+of its own, and runs the others with that.
+"""
+
+import functools
+from importlib import metadata
+import json
+import re
+
+from flax import nnx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import gradaccum
+from gradaccum import multisteps
+from gradaccum.measure import gpus
+import helpers
+import input_pipeline
+import models
+import train
+
+HAS_COMPILER = any(
+    'cuda' in x.name for x in metadata.entry_points(group='jax_plugins'))
+compiles = pytest.mark.skipif(not HAS_COMPILER, reason='the first test runs it')
+pytestmark = pytest.mark.slow
+MIB, SHAPE = 2**20, (512, 512)  # In float32, that is 1 MiB.
+
+
+@pytest.mark.skipif(HAS_COMPILER, reason='it is installed')
+def test_the_extra_is_all_that_the_others_need(tmp_path):
+  helpers.python('-m', 'pip', 'install', '-q', '--no-compile', '--prefix',
+                 tmp_path, '-r', 'requirements-gpu-compiler.txt')
+  packages, = tmp_path.glob('lib/*/site-packages')
+  assert not (packages / 'jax').exists(), 'It replaced JAX.'
+  result = helpers.python(
+      '-m', 'pytest', '-q', '-W', 'error', __file__, PYTHONPATH=str(packages))
+  assert ' passed' in result.stdout
+
+
+def words(report):
+  return ' '.join(str(report).split())
+
+
+@compiles
+@pytest.mark.parametrize('name', ['t4', 'L4', 'a100', 'a100-80GB', 'H100'])
+def test_each_gpu_compiles_and_is_named(name):
+  report = gradaccum.footprint(
+      jax.jit(lambda w: 2 * w, donate_argnums=0), jnp.ones(SHAPE), gpu=name)
+  assert report.device == f'one {name.upper()}' and report.peak == MIB
+  assert report.largest[0]['shape'] == SHAPE
+  assert re.search(f'estimate for one {name.upper()}.*within', words(report))
+
+
+@compiles
+def test_a_step_too_large_for_the_gpu_is_sized_all_the_same():
+  w = jax.ShapeDtypeStruct((2**16, 2**16), 'f')
+  report = gradaccum.footprint(jax.jit(lambda w: 2 * w), w, gpu='t4')
+  assert report.peak == 2**35 and 'more than the 11,188 MiB' in words(report)
+
+
+@compiles
+def test_tied_weights_equinox_and_a_step_that_reads_nothing():
+  layer = nnx.Linear(*SHAPE, use_bias=False, rngs=nnx.Rngs(0))
+  tx = gradaccum.MultiSteps(optax.sgd(1.0), lambda step: step + 1)
+  eqx, w = pytest.importorskip('equinox'), jnp.ones(SHAPE)
+  for step, argument in (
+      (nnx.jit(lambda net: net(jnp.ones(512))), nnx.Sequential(layer, layer)),
+      (eqx.filter_jit(lambda pair: pair[1](pair[0])), (w, jnp.tanh)),
+      (jax.jit(tx.init), w)):
+    report = gradaccum.footprint(step, argument, gpu='t4')
+    assert (report.device, report.arguments) == ('one T4', MIB)
+
+
+def sharded(kind, shape, *spec):
+  mesh = jax.sharding.AbstractMesh((4,), ('x',), (kind,))
+  layout = jax.NamedSharding(mesh, jax.P(*spec))
+  return jax.ShapeDtypeStruct(shape, 'f', sharding=layout)
+
+
+@compiles
+def test_sharded_arguments_are_sized_for_as_many_gpus():
+  w = sharded(jax.sharding.AxisType.Explicit, SHAPE, None, 'x')
+  with jax.sharding.use_abstract_mesh(w.sharding.mesh):
+    report = gradaccum.footprint(jax.jit(lambda w: 2 * w), w, gpu='h100')
+  assert (report.device, report.peak) == ('each of 4 H100 devices', MIB / 2)
+
+  report = gradaccum.plan(
+      lambda w, x: ((x @ w).sum(), len(x), ()),
+      sharded(jax.sharding.AxisType.Auto, SHAPE, None, 'x'), optax.adam(1.0),
+      np.ones((2, 512), 'f'), gpu='t4')
+  assert (report.device, report.k) == ('each of 4 T4 devices', 1)
+  assert report.rows[0]['params'] == MIB / 4
+
+
+@compiles
+@pytest.mark.parametrize('w', [np.ones(SHAPE, 'f'), None])
+def test_a_step_that_names_the_cpu_is_never_reported_as_a_gpus(w):
+  cpu = jax.NamedSharding(jax.sharding.Mesh(jax.devices(), 'x'), jax.P())
+  w = jax.device_put(np.ones(SHAPE, 'f'), cpu) if w is None else w
+  step = jax.jit(lambda w: 2 * w, out_shardings=cpu)
+  with pytest.raises(ValueError, match='own devices|incompatible devices'):
+    gradaccum.footprint(step, w, gpu='t4')
+
+
+@compiles
+def test_a_stock_convolution_gets_no_warning_that_is_meant_for_a_cpu():
+  accumulate = gradaccum.value_and_grad(
+      lambda net, x: (net(x).sum(), len(x), ()), 2)
+  net = nnx.Conv(1, 4, (3, 3), rngs=nnx.Rngs(0))
+  step, x = nnx.jit(accumulate), np.ones((2, 8, 8, 1), 'f')
+  assert gradaccum.footprint(step, net, x, gpu='t4').peak
+
+
+@compiles
+def test_plan_finds_the_k_that_fits_the_gpus_memory():
+  def loss_fn(w, x):  # The barrier keeps 4 GiB for each example.
+    return jax.lax.optimization_barrier(jnp.outer(x, w)).sum(), len(x), ()
+
+  report = gradaccum.plan(
+      loss_fn, jax.ShapeDtypeStruct((2**15,), 'f'), optax.sgd(0.1),
+      jax.ShapeDtypeStruct((2, 2**15), 'f'), gpu='t4')
+  whole, scan = (row['peak'] / MIB for row in report.rows[:2])
+  assert report.k == 2 and scan < report.memory_limit_mb < whole
+  assert report.memory_limit_mb == gpus.limit_mb('t4')
+
+
+def with_cond(due, function, carry):
+  return jax.lax.cond(due, function, lambda x: x, carry)
+
+
+@compiles
+@pytest.mark.parametrize('gpu, inner', [
+    ('h100', optax.adamw(1e-3)),
+    ('t4', optax.apply_if_finite(optax.lion(1e-3), 9))])
+def test_multisteps_needs_no_more_than_optaxs(monkeypatch, gpu, inner):
+  def peak(wrap):
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(model, optimizer, x):
+      optimizer.update(model, nnx.grad(lambda m: (m(x)**2).mean())(model))
+
+    def create():
+      model = models.MLP(nnx.Rngs(0))
+      return model, nnx.Optimizer(model, wrap(inner, 8), wrt=nnx.Param)
+
+    x = jax.ShapeDtypeStruct((32, 784), 'f')
+    return gradaccum.footprint(step, *nnx.eval_shape(create), x, gpu=gpu).peak
+
+  bound = 1.03 * peak(optax.MultiSteps)
+  assert peak(gradaccum.MultiSteps) <= bound
+  if gpu == 'h100':  # The control.
+    monkeypatch.setattr(multisteps, '_run_if', with_cond)
+    assert peak(gradaccum.MultiSteps) > bound
+
+
+@compiles
+def test_the_examples_steps_compile_for_a_t4_and_save_memory():
+  config = helpers.make_config(norm='batch', dropout_rate=0.1)
+  model, peaks = train.create_model(config), {}
+  batch = next(input_pipeline.batches(input_pipeline.load('sample')[0], 512))
+  for name, k in ('none', 1), ('scan', 8), ('multisteps', 8):
+    step, tx = train.strategies(train.create_optimizer(config, 9)[0], k)[name]
+    inputs = [input_pipeline.cut(batch, k)]
+    if name == 'multisteps':  # Its update calls this k times.
+      step = train.multisteps_turn
+      inputs = [input_pipeline.unstack(*inputs)[0], 512]
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    report = gradaccum.footprint(step, model, optimizer, *inputs, gpu='t4')
+    peaks[name] = report.peak
+  zeros = optax.tree.zeros_like(nnx.state(model, nnx.Param))
+  peaks['loop'] = gradaccum.footprint(
+      train.loop_turn, model, zeros, inputs[0], gpu='t4').peak
+  assert peaks.pop('none') > 2 * max(peaks.values()), peaks
+
+
+@compiles
+def test_the_second_notebooks_story_holds_for_a_t4(capsys):
+  cells = json.loads(helpers.page('notebooks/your_model.ipynb'))['cells']
+  sources = [''.join(x['source']) for x in cells if x['cell_type'] == 'code']
+  story = [x for x in sources if re.search(r'^size\(', x, re.M)]
+  code = '\n'.join([sources[1], *story]).replace('%matplotlib inline', '')
+  with jax.default_matmul_precision('highest'):
+    exec(code.replace('GPU = None', "GPU = 't4'"), scope := {})
+
+  verdicts = functools.partial(re.findall, 'It fits|OUT OF MEMORY')
+  printed = capsys.readouterr().out
+  stored = str([x.get('outputs') for x in cells])
+  assert verdicts(printed) == verdicts(stored) and scope['GPU'] == 't4'
+
+
+@compiles
+@pytest.mark.skipif(jax.__version__ != '0.10.2', reason="the manual's version")
+def test_the_manual_shows_what_footprint_prints(capsys):
+  *_, shown = helpers.code_blocks('docs/memory.md', 'text')
+  with jax.default_matmul_precision(None):
+    exec(helpers.code_blocks('docs/memory.md', 'python')[0], {})
+  assert capsys.readouterr().out.startswith(shown.removesuffix('...\n'))

@@ -1,0 +1,297 @@
+"""Whole runs on a tiny data set: what they return, print and write."""
+
+import json
+import logging
+import re
+import sys
+import types
+
+from flax import nnx
+import jax
+import numpy as np
+import optax
+import pytest
+from pytest import approx
+
+import helpers
+from helpers import gap
+from helpers import lines
+from helpers import make_config
+import input_pipeline
+from support import plots, workdirs
+import train
+
+pytestmark = pytest.mark.usefixtures('tiny_sample')
+BYTES = 'bytes_before', 'bytes_after_forward', 'bytes_after_backward'
+
+
+@pytest.fixture(scope='module')
+def run(example, tmp_path_factory):
+  """A run of main.py under `multisteps`, with warnings as errors."""
+  path = tmp_path_factory.mktemp('run')
+  config = make_config(accumulation='MultiSteps', trace_every=4)
+  result = helpers.python('-W', 'error', 'main.py', f'--workdir={path}',
+                          *helpers.flags(config), cwd=example)
+  return types.SimpleNamespace(
+      path=path, out=result.stdout, err=result.stderr,
+      metrics=lines(path / 'metrics.jsonl'), trace=lines(path / 'trace.jsonl'),
+      sizes=json.loads((path / 'memory.json').read_text()))
+
+
+def test_the_example_keeps_to_its_budget():
+  top, support = (
+      sum(len(path.read_text().splitlines()) for path in helpers.ROOT.glob(x))
+      for x in ('*.py', 'support/*.py'))
+  assert top <= 750 and top + support <= 1400
+
+
+def test_console_is_quiet_and_narrow(run):
+  assert run.err == '' and '\r' not in run.out
+  ours = [line for line in run.out.splitlines() if str(run.path) not in line]
+  assert max(map(len, ours)) <= 100
+  assert re.findall(r'^update (\d+),', run.out, re.M) == ['1', '3']
+  assert f'Test accuracy: {run.metrics[-1]["test_accuracy"]:.2%}' in run.out
+
+
+def test_first_table_can_be_checked_by_hand(run):
+  first = run.out.partition('update 3,')[0]
+  rows = [row.split() for row in re.findall(r'^ +\d +\d .*', first, re.M)]
+  _, count, loss, gradient, accumulator, value, *memory = np.array(
+      rows, float).T
+  assert accumulator == approx(gradient.cumsum(), abs=2e-4)
+
+  def line(label):
+    return np.array(re.search(f'^{label} (.*)', first, re.M)[1].split(), float)
+
+  mean = line('sum / count')
+  assert mean == approx([16, loss.sum() / 16, accumulator[-1] / 16], abs=2e-4)
+  assert count.sum() == 16 and line('whole batch')[:3] == approx(mean)
+  assert 'at rate 0.005' in first
+  assert value == approx([0, 0, 0, -0.005 * mean[2]], abs=1e-6)
+  assert float(re.search(r'differ by (\S+) of', first)[1]) < 1e-6
+  assert 'explain' not in run.out
+
+  observed = [[row[name] / 2**20 for row in run.trace[:4]] for name in BYTES]
+  assert memory == approx(np.array(observed), abs=0.006)
+  assert 'mini_step: [1, 2, 3, 0]' in first
+
+
+def test_the_closing_table_sets_the_strategies_side_by_side(run):
+  assert re.search('scan, 4 x 4 +multisteps, 4 x 4 +whole batch', run.out)
+  peaks = re.search('^ *peak (.*)', run.out, re.M)[1].split()
+  assert list(map(float, peaks[1:])) == approx(
+      [x['peak'] / 2**20 for x in (run.sizes, run.sizes['whole_batch'])],
+      abs=0.006)
+  assert run.out.count('leave out') == 3  # Each table says what.
+  for part in 'params', 'optimizer_state', 'accumulator':
+    assert run.sizes[part] == approx(4 * 824_458, abs=8)
+
+
+@pytest.mark.parametrize('name', helpers.ALL)
+def test_a_peak_is_xlas_own(name):
+  config, k = make_config(), 1 if name == 'none' else 4
+  model, tx = helpers.small_model(config), optax.adam(1.0)
+  sizes = train.sizes.Sizes(
+      config, model, tx, train.strategies, input_pipeline.load('sample')[0])
+  optimizer = nnx.Optimizer(
+      model, train.strategies(tx, k)[name][1], wrt=nnx.Param)
+  batches = input_pipeline.cut(sizes.batch, k)
+  one, waiting = input_pipeline.unstack(batches)[0], 0
+  if name == 'multisteps':
+    step = train.multisteps_turn.lower(model, optimizer, one, 16.0)
+  elif name == 'loop':
+    zeros = optax.tree.zeros_like(nnx.state(model, nnx.Param))
+    step = train.loop_turn.lower(model, zeros, one)
+    waiting = sizes.held['optimizer_state']
+  else:
+    step = train.scan_update.lower(model, optimizer, batches)
+  x = step.compile().memory_analysis()
+  peak = (x.argument_size_in_bytes + x.temp_size_in_bytes + waiting
+          + x.output_size_in_bytes - x.alias_size_in_bytes)
+  assert sizes.of(name, k)['micro_step_peak'] == approx(peak, abs=200)
+
+
+def test_memory_is_measured_for_the_printed_updates(run):
+  for row in run.trace[:8]:
+    assert row['bytes_after_forward'] > row['bytes_before']
+    assert row['bytes_after_backward'] - row['bytes_before'] == approx(
+        4 * 824_458, abs=64)
+  assert not any(row.get('bytes_before') for row in run.trace[8:])
+  assert run.trace[7]['difference'] < 1e-6  # The short superbatch.
+
+
+def test_reference_lists_every_field(run):
+  text = helpers.page('docs/reference.md')
+  stored = [json.loads((run.path / name).read_text())
+            for name in ('memory.json', 'run.json')]
+  fields = {key for line in run.trace + run.metrics + stored for key in line}
+  assert [field for field in fields if f'`{field}`' not in text] == []
+
+
+def test_trace(run):
+  assert [row['update'] for row in run.trace] == [1] * 4 + [3] * 4 + [5] * 4
+  short = run.trace[4:8]
+  assert [row['examples'] for row in short] == [4, 4, 0, 0]
+  assert [row['examples_seen'] for row in short] == [36, 40, 40, 40]
+  assert [row['applied'] for row in short] == [False, False, False, True]
+  assert [row['gradient_step'] for row in short] == [2, 2, 2, 3]
+  assert short[3]['loss'] is short[3]['grad_norm'] is None
+  assert short[3]['accum_norm'] == approx(short[1]['accum_norm'])
+  assert short[3]['accum_norm'] == approx(short[3]['whole_batch']['grad_norm'])
+
+
+def test_metrics_score_every_example(run):
+  assert [(m['epoch'], m['updates'], m['examples']) for m in run.metrics] == [
+      (1, 3, 40), (2, 6, 40)]
+  test = input_pipeline.load('sample')[1]
+  logits = jax.jit(lambda model: model(np.float32(test.images / 255)))(
+      train.load_model(run.path))
+  loss = optax.softmax_cross_entropy_with_integer_labels(logits, test.labels)
+  assert run.metrics[-1]['test_loss'] == approx(loss.mean().item(), rel=1e-5)
+  assert run.metrics[-1]['test_accuracy'] == approx(
+      np.mean(logits.argmax(1) == test.labels))
+
+
+def test_tensorboard_reads_the_same_figures(run):
+  pytest.importorskip('tensorboardX')
+  events = helpers.events(run.path)
+  assert events['test_loss'] == [
+      (m['examples_seen'], approx(m['test_loss'])) for m in run.metrics]
+  assert events['trace/grad_norm'] == [
+      (row['examples_seen'], approx(row['grad_norm']))
+      for row in run.trace if row['examples']]
+
+
+def test_pictures_show_the_logs(run):
+  for name in 'curves', 'trace':
+    assert (run.path / f'{name}.png').read_bytes().startswith(b'\x89PNG')
+  [curve] = plots.curves([run.path]).axes[1].lines
+  assert list(curve.get_ydata()) == [m['test_accuracy'] for m in run.metrics]
+  teeth, tooth = plots.update(run.path).axes[1].lines
+  assert list(teeth.get_ydata() * 2**20) == [
+      row[name] for row in run.trace[:4] for name in BYTES]
+  whole = run.trace[3]['whole_batch']
+  assert list(tooth.get_ydata() * 2**20) == [whole[name] for name in BYTES]
+
+
+@pytest.mark.usefixtures('small_model')
+def test_flipping_the_switch_keeps_the_earlier_run(tmp_path, caplog):
+  (tmp_path / 'notes.txt').write_text('mine')
+  (tmp_path / 'run_1').mkdir()
+  config = make_config(num_epochs=1, trace_every=0, max_updates=1)
+  first = train.train_and_evaluate(config, tmp_path)
+  before = helpers.snapshot(tmp_path)
+  config.accumulation = 'none'
+  assert gap(train.train_and_evaluate(config, tmp_path), first) < 1e-6
+  assert before.pop(tmp_path / 'notes.txt') == b'mine'
+  assert (tmp_path / 'notes.txt').exists()
+  assert helpers.snapshot(tmp_path / 'run_2') == {
+      tmp_path / 'run_2' / path.relative_to(tmp_path): body
+      for path, body in before.items()}
+  assert lines(tmp_path / 'trace.jsonl') == []
+  assert not [r for r in caplog.records if r.levelno >= logging.WARNING]
+
+
+@pytest.mark.usefixtures('small_model')
+def test_nothing_compiles_after_the_first_epoch(tmp_path, monkeypatch):
+  compiled, at_each_test = [], []
+
+  def counting_evaluate(*args, evaluate=train.evaluate):
+    scores = evaluate(*args)
+    at_each_test.append(sum('jaxpr_to_mlir' in event for event in compiled))
+    return scores
+
+  monkeypatch.setattr(train, 'evaluate', counting_evaluate)
+  jax.clear_caches()  # Earlier tests' programs would hide a late one.
+  jax.monitoring.register_event_duration_secs_listener(
+      lambda event, *_, **__: compiled.append(event))
+  train.train_and_evaluate(make_config(num_epochs=3), tmp_path)
+  assert at_each_test[2] == at_each_test[0] > 0
+
+
+@pytest.mark.usefixtures('small_model')
+def test_other_options_and_a_batch_larger_than_the_data(
+    tmp_path, capsys, monkeypatch):
+  monkeypatch.setattr(workdirs, 'events', None)  # As without tensorboardX.
+  monkeypatch.setattr(sys.stdout, 'isatty', lambda: True)
+  config = make_config(
+      norm='batch', optimizer='adamw', learning_rate=1e-2, dropout_rate=0.1,
+      accumulation='loop', batch_size=64, num_epochs=3)
+  model = train.train_and_evaluate(config, tmp_path)
+  out, metrics = capsys.readouterr().out, lines(tmp_path / 'metrics.jsonl')
+  assert 'explain that: BatchNorm, which sees one micro-batch at a time.' in out
+  assert '\r' in out  # The progress bar.
+  assert [m['examples'] for m in metrics] == [40] * 3
+  assert metrics[-1]['train_loss'] < metrics[0]['train_loss']
+  images = np.float32(input_pipeline.load('sample')[1].images / 255)
+  assert gap(model(images)[:2], model(images[:2])) < 1e-4  # Eval mode.
+  assert gap(train.load_model(tmp_path), model) == 0
+
+
+@pytest.mark.usefixtures('small_model')
+def test_divergence_stops_the_run_and_is_not_saved(tmp_path):
+  config = make_config(learning_rate=1e30, trace_every=0)
+  with pytest.raises(FloatingPointError, match='update 2,.*Lower learning_r'):
+    train.train_and_evaluate(config, tmp_path)
+  assert not list(tmp_path.glob('checkpoints/*'))
+
+
+@pytest.mark.usefixtures('small_model')
+def test_no_updates_and_an_accelerators_own_figures(
+    tmp_path, capsys, monkeypatch):
+  stats = {'bytes_limit': 2**35, 'peak_bytes_in_use': 2**30,
+           'peak_bytes_reserved': 2**32}
+  monkeypatch.setattr(type(jax.devices()[0]), 'memory_stats', lambda _: stats)
+  model = train.train_and_evaluate(make_config(max_updates=0), tmp_path)
+  assert not model.dense2.bias[...].any()
+  assert re.search('(?s)in_use.* 1024.00 MiB.*reserved.* 4096.00 MiB',
+                   capsys.readouterr().out)
+  sizes = json.loads((tmp_path / 'memory.json').read_text())
+  assert sizes['peak_bytes_reserved'] == 2**32
+
+
+@pytest.mark.parametrize('name', ['scan', 'multisteps'])
+@pytest.mark.usefixtures('small_model')
+def test_watching_leaves_the_weights_alone(tmp_path, name):
+  traced, untraced = (
+      train.train_and_evaluate(
+          make_config(accumulation=name, num_epochs=1, trace_every=n), tmp_path)
+      for n in (1, 0))
+  assert gap(traced, untraced) == 0
+
+
+@pytest.mark.usefixtures('small_model')
+def test_what_would_not_fit_is_skipped_with_a_word(
+    tmp_path, capsys, monkeypatch):
+  config = make_config(batch_size=4096, accum_steps=8, max_updates=1)
+
+  def run(limit):
+    monkeypatch.setattr(type(jax.devices()[0]), 'memory_stats',
+                        lambda _: {'bytes_limit': limit})
+    train.train_and_evaluate(config, tmp_path)
+    return capsys.readouterr().out, lines(tmp_path / 'trace.jsonl')[-1]
+
+  out, row = run(2**40)
+  assert 'Skipped' not in out and row['difference'] < 1e-6
+  sizes = json.loads((tmp_path / 'memory.json').read_text())
+  out, row = run(2 * sizes['peak'] + 1)
+  assert 'Skipped the whole batch' in out and row['bytes_before']
+  assert not row.get('difference')
+  out, row = run(sizes['peak'])
+  assert 'Skipped the replay' in out and 'sum / count' in out
+  assert not row.get('bytes_before')
+
+
+@pytest.mark.usefixtures('small_model')
+def test_a_compiler_that_refuses_the_whole_batch_stops_nothing(
+    tmp_path, capsys, monkeypatch):
+  def refuse(lowered, *args, compile_=jax.stages.Lowered.compile):
+    if '<12x784' in lowered.as_text():
+      raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Ran out of memory')
+    return compile_(lowered, *args)
+
+  monkeypatch.setattr(jax.stages.Lowered, 'compile', refuse)
+  train.train_and_evaluate(make_config(batch_size=12, max_updates=1), tmp_path)
+  assert 'Skipped the whole batch' in capsys.readouterr().out
+  sizes = json.loads((tmp_path / 'memory.json').read_text())
+  assert sizes['peak'] and sizes['whole_batch']['peak'] is None
