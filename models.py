@@ -4,7 +4,7 @@ In training they also take `mask`, `[n]` and false for padding, which BatchNorm
 must not see, and `keys`, `[n, 2]` uint32: each example's own dropout key.
 """
 
-import functools
+from functools import partial
 import math
 from typing import Any
 
@@ -52,10 +52,9 @@ class Dropout(nnx.Module):
       return x
     if keys is None:
       raise ValueError('Dropout needs `keys` to train; or call `model.eval()`.')
-    keep = jax.vmap(
-        lambda key: jax.random.bernoulli(key, 1 - self.rate, x.shape[1:])
-    )(jax.random.wrap_key_data(keys, impl='threefry2x32'))
-    return jnp.where(keep, x / (1 - self.rate), 0)
+    keys = jax.random.wrap_key_data(keys, impl='threefry2x32')
+    draws = jax.vmap(lambda key: jax.random.uniform(key, x.shape[1:]))(keys)
+    return jnp.where(draws < 1 - self.rate, x / (1 - self.rate), 0)
 
 
 class CNN(nnx.Module):
@@ -68,9 +67,8 @@ class CNN(nnx.Module):
     if min(height, width) < 4:
       raise InputError('The CNN needs 4 x 4 pixels. Use model=mlp.')
     # BatchNorm would cancel a bias, and Adam blow up the rounding that is left.
-    layer = functools.partial(
-        nnx.Conv, kernel_size=(3, 3), use_bias=norm != 'batch',
-        conv_general_dilated=cpu_conv.conv, rngs=rngs)
+    layer = partial(nnx.Conv, kernel_size=(3, 3), use_bias=norm != 'batch',
+                    conv_general_dilated=cpu_conv.conv, rngs=rngs)
     self.conv1, self.norm1 = layer(channels, 32), Norm(norm, 32, rngs)
     self.conv2, self.norm2 = layer(32, 64), Norm(norm, 64, rngs)
     self.dense1 = nnx.Linear((height // 4) * (width // 4) * 64, 256, rngs=rngs)
@@ -92,7 +90,7 @@ class MLP(nnx.Module):
                dropout_rate: float = 0.0, width: int = 2048, *,
                image_shape: tuple = (28, 28, 1), num_classes: int = 10) -> None:
     pixels = math.prod(image_shape)
-    layer = functools.partial(nnx.Linear, use_bias=norm != 'batch', rngs=rngs)
+    layer = partial(nnx.Linear, use_bias=norm != 'batch', rngs=rngs)
     self.dense0, self.norm0 = layer(pixels, width), Norm(norm, width, rngs)
     self.dense1, self.norm1 = layer(width, width), Norm(norm, width, rngs)
     self.dropout = Dropout(dropout_rate)

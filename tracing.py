@@ -60,29 +60,38 @@ def passes(score: Callable, model: nnx.Module, batch: Any, held: int) -> tuple:
   return row, float(loss / record['count']), jax.device_get(grads)
 
 
+def compare(score: Callable, model: nnx.Module, update: Callable, keep: Any,
+            batches: Any, held: int) -> dict:
+  """Sets the gradient that `update` gives `keep` against the whole batch's."""
+  twin, superbatch = copy.deepcopy(model), jax.tree.map(np.concatenate, batches)
+  keeper = nnx.Optimizer(twin, keep, wrt=nnx.Param)
+  with jax.default_matmul_precision('highest'):  # A GPU's default is coarse.
+    update(twin, keeper, batches)
+    whole, loss, grads = passes(score, model, superbatch, held)
+  kept, due = (np.concatenate(jax.tree.leaves(x), axis=None, dtype=float)
+               for x in (checkpoints.parts(twin, keeper)['opt_state'], grads))
+  error, norm = np.linalg.norm(kept - due), np.linalg.norm(due)
+  whole.update(loss=loss, grad_norm=norm, watched_grad=watched(grads)[1])
+  return {'whole_batch': whole, 'difference': error / norm}
+
+
 def replay(run: Run, sizes: Sizes, score: Callable, batches: Any) -> list[dict]:
   """Measures the first epoch's first and last update, before they are made."""
   model, name, k = run.model, run.config.accumulation, run.config.accum_steps
+  rows, held = [{}] * k, sum(sizes.held.values()) + nbytes(batches)
+  if run.config.trace_every and run.updates + 1 in (1, run.per_epoch):
+    try:
+      sizes.require_room(name, k)
+      rows = [passes(score, model, x, held + sizes.accumulator * (k > 1))[0]
+              for x in input_pipeline.unstack(batches)]
+      if k > 1:
+        sizes.require_room('none', 1)
+        update, keep = sizes.strategies(KEEP, k)[name]
+        rows[-1] |= compare(score, model, update, keep, batches, held)
+    except (MemoryError, RuntimeError, ValueError) as error:  # Ours, or JAX's.
+      say(f'Skipped the {"whole batch" if rows[0] else "replay"}: {error}')
   blank = dict.fromkeys(plots.BYTES) | {'peak_bytes': sizes.of(name, k)['peak']}
-  if not (run.config.trace_every and run.updates + 1 in (1, run.per_epoch)
-          and sizes.has_room(name, k, 'the replay')):
-    return [blank] * k
-  held = sum(sizes.held.values()) + nbytes(batches)
-  rows = [blank | passes(score, model, x, held + sizes.accumulator * (k > 1))[0]
-          for x in input_pipeline.unstack(batches)]
-  if k > 1 and sizes.has_room('none', 1, 'the whole batch'):
-    update, tx = sizes.strategies(KEEP, k)[name]  # To see what it gives KEEP.
-    keeper = nnx.Optimizer(twin := copy.deepcopy(model), tx, wrt=nnx.Param)
-    with jax.default_matmul_precision('highest'):  # A GPU's default is coarse.
-      update(twin, keeper, batches)
-      whole, loss, grads = passes(
-          score, model, jax.tree.map(np.concatenate, batches), held)
-    a, b = (np.concatenate(jax.tree.leaves(x), axis=None, dtype=float)
-            for x in (checkpoints.parts(twin, keeper)['opt_state'], grads))
-    error, norm = np.linalg.norm(a - b), np.linalg.norm(b)
-    whole.update(loss=loss, grad_norm=norm, watched_grad=watched(grads)[1])
-    rows[-1].update(whole_batch=whole, difference=error / norm)
-  return rows
+  return [blank | row for row in rows]
 
 
 def log(run: Run, records: dict, replayed: list, schedule: Callable) -> None:

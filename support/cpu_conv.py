@@ -22,9 +22,8 @@ def conv(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any,
   n, height, width, channels = x.shape
   if channels == 1:  # Nine shifted images are quicker to copy than patches.
     x = jnp.pad(x[..., 0], ((0, 0), (1, 1), (1, 1)))
-    planes = jnp.stack(
-        [x[:, i:i + height, j:j + width] for i in range(3) for j in range(3)])
-    y = planes.reshape(9, -1).T @ kernel.reshape(9, -1)
+    nine = [x[:, i:i + height, j:j + width] for i in range(3) for j in range(3)]
+    y = jnp.stack(nine).reshape(9, -1).T @ kernel.reshape(9, -1)
     return y.reshape(n, height, width, -1)
 
   # Winograd's F(2, 3): two rows of output from four products, not six.
@@ -60,14 +59,10 @@ def avg_pool2x2(x: jax.Array) -> jax.Array:
   return _pool(x[:, :x.shape[1] // 2 * 2, :x.shape[2] // 2 * 2])
 
 
-@jax.custom_vjp
-def _pool(x: jax.Array) -> jax.Array:
-  return _quarter(
-      x[:, ::2, ::2] + x[:, 1::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, 1::2])
-
-
-_pool.defvjp(lambda x: (_pool(x), None),  # Its gradient is mere copying.
-             lambda _, grad: (_quarter(grad).repeat(2, 1).repeat(2, 2),))
+@jax.custom_gradient  # The gradient, returned second, is mere copying.
+def _pool(x: jax.Array) -> Any:
+  sums = x[:, ::2, ::2] + x[:, 1::2, ::2] + x[:, ::2, 1::2] + x[:, 1::2, 1::2]
+  return _quarter(sums), lambda grad: _quarter(grad).repeat(2, 1).repeat(2, 2)
 
 
 def _quarter(x: jax.Array) -> jax.Array:

@@ -9,7 +9,7 @@ import jax
 import psutil
 
 import input_pipeline
-from support import InputError, nbytes, say
+from support import InputError, nbytes
 
 
 class Sizes:
@@ -48,12 +48,10 @@ class Sizes:
     raise InputError(f'No k fits memory_limit_mb={limit:g}: an update needs at '
                      f'least {floor / 2**20 + 0.005:.2f} MiB.')
 
-  def has_room(self, name: str, k: int, purpose: str) -> bool:
-    """Whether a replay fits. We guess that it needs twice the peak."""
-    fits = jax.process_count() == 1 and 2 * self.of(name, k)['peak'] < self.room
-    if not fits:
-      say(f'Skipped {purpose}: it needs one host, and memory to spare.')
-    return fits
+  def require_room(self, name: str, k: int) -> None:
+    """Raises unless a replay fits. We guess that it needs twice the peak."""
+    if jax.process_count() > 1 or not 2 * self.of(name, k)['peak'] < self.room:
+      raise MemoryError('it needs one host, and memory to spare.')
 
   def _of(self, name: str, k: int) -> dict[str, int]:
     model, batch = self._model, input_pipeline.cut(self.batch, k)

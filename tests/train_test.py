@@ -282,6 +282,25 @@ def test_what_would_not_fit_is_skipped_with_a_word(
   assert not row.get('bytes_before')
 
 
+@pytest.mark.parametrize('rows, skipped, error', [
+    (4, 'replay', jax.errors.JaxRuntimeError), (16, 'whole batch', ValueError)])
+@pytest.mark.usefixtures('small_model')
+def test_a_replay_that_runs_out_of_memory_stops_nothing(
+    tmp_path, capsys, monkeypatch, rows, skipped, error):
+  def exhausted(score, model, batch, held, passes=train.tracing.passes):
+    if len(batch['mask']) >= rows:
+      raise error('RESOURCE_EXHAUSTED: Out of memory')
+    return passes(score, model, batch, held)
+
+  config = make_config(max_updates=1)
+  expected = train.train_and_evaluate(config, tmp_path)
+  monkeypatch.setattr(train.tracing, 'passes', exhausted)
+  assert gap(train.train_and_evaluate(config, tmp_path), expected) == 0
+  assert f'Skipped the {skipped}: RESOURCE_EXHAUSTED' in capsys.readouterr().out
+  last = lines(tmp_path / 'trace.jsonl')[-1]
+  assert bool(last['bytes_before']) == (skipped == 'whole batch')
+
+
 @pytest.mark.usefixtures('small_model')
 def test_a_compiler_that_refuses_the_whole_batch_stops_nothing(
     tmp_path, capsys, monkeypatch):
