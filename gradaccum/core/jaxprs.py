@@ -9,6 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 _RAW = (2,), (4,)  # The shapes of a key as uint32, from `PRNGKey`.
+# Which operands are data, in the operations that also take indices.
+_DATA = {'gather': slice(1), 'dynamic_slice': slice(1),
+         'dynamic_update_slice': slice(2), 'scatter': slice(0, 3, 2)}
 _INLINE = getattr(getattr(jax, 'Inline', None), 'JAX_EARLY', True)
 
 
@@ -69,7 +72,7 @@ def _raw_keys(jaxpr: Any, keys: set[int]) -> set[int]:
       keys |= matching(eqn.invars, body.invars, inner)
     if eqn.primitive.name == 'random_wrap' or (
         not bodies and keys.intersection(map(id, eqn.outvars))):
-      data = eqn.invars if eqn.primitive.name == 'select_n' else eqn.invars[:1]
+      data = eqn.invars[_DATA.get(eqn.primitive.name, slice(None))]
       keys |= {id(x) for x in data if x.aval.dtype == np.uint32}
   return keys
 

@@ -16,6 +16,7 @@ from pytest import approx
 from gradaccum import gradient
 from gradaccum import quick_conv
 from gradaccum import value_and_grad
+from gradaccum.core.flat import Flat
 import helpers
 from helpers import gap
 from helpers import gradients
@@ -208,13 +209,21 @@ def test_a_key_that_is_out_of_reach_is_refused():
     value_and_grad(loss_fn, 2)(1.0, X)
 
 
-def test_a_key_that_is_chosen_among_two_gives_new_draws():
-  def loss_fn(w, x, one, other):
-    return w * x.sum(), 1, jax.random.normal(jnp.where(w > 0, one, other))
+@pytest.mark.parametrize('second', [
+    lambda a, b, at: jnp.where(at[0] > 1, a, b),
+    lambda a, b, at: jnp.stack([a, b])[at[0]],
+    lambda a, b, at: jnp.concatenate([a[None], b[None]])[at][0],
+    lambda a, b, at: jnp.stack([a, a]).at[at[0]].set(b)[1],
+    lambda a, b, at: jax.lax.dynamic_update_slice(
+        jnp.stack([a, a]), b[None], at)[1],
+    lambda a, b, at: 0 + b])
+def test_a_raw_key_is_followed_in_any_operand_and_an_index_is_not(second):
+  def loss_fn(w, x, a, b, at):
+    return w * x.sum(), 1, (noise(second(a, b, at)), at)
 
-  keys = map(jax.random.PRNGKey, (0, 1))
-  (_, draws), _ = value_and_grad(loss_fn, 4)(1.0, X, *keys)
-  assert len(set(draws.tolist())) == 4
+  keys, at = map(jax.random.PRNGKey, (0, 1)), jnp.uint32([1, 0])
+  (_, (draws, seen)), _ = value_and_grad(loss_fn, 4)(1.0, X, *keys, at)
+  assert len(set(draws.tolist())) == 4 and gap(seen, at) == 0
 
 
 @both_ways
@@ -402,7 +411,7 @@ def test_observe_gets_the_models_pytree_in_float32():
 
 def test_a_merged_model_shares_no_state_with_the_original():
   model, rngs = Weight(1.0), nnx.Rngs(0)
-  flat = gradient.Flat(model, (rngs,), nnx.Param)
+  flat = Flat(model, (rngs,), nnx.Param)
   copy, (copied_rngs,) = flat.merge(flat.arrays)
   copy.w[...] += 1
   copied_rngs()
@@ -412,7 +421,7 @@ def test_a_merged_model_shares_no_state_with_the_original():
 @pytest.mark.parametrize('create', [Weight, lambda: {'w': jnp.ones(())}])
 def test_a_model_of_shapes_can_be_taken_apart(create):
   table = jax.ShapeDtypeStruct((3,), 'f')
-  flat = gradient.Flat(nnx.eval_shape(create), (table, 'train'), nnx.Param)
+  flat = Flat(nnx.eval_shape(create), (table, 'train'), nnx.Param)
   assert (flat.trained, [x.shape for x in flat.arrays]) == (1, [(), (3,)])
   assert flat.merge([1.0, 2.0])[1] == (2.0, 'train')
 
