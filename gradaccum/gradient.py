@@ -67,9 +67,9 @@ def value_and_grad(
     params = {i: arrays[i] for i in flat.params}
     trace = functools.partial(programs.trace, step, flat, axes, params)
     if k is None:
-      written, total, aux = _loop(trace, arrays, _zeros(weights), superbatch)
+      written, total, aux = _loop(trace, arrays, zeros(weights), superbatch)
     else:
-      written, total, aux = _scan(trace, arrays, _zeros(weights), superbatch, k)
+      written, total, aux = _scan(trace, arrays, zeros(weights), superbatch, k)
 
     if axes:
       total = lax.psum(total, axis_name)
@@ -131,7 +131,7 @@ class _Total(NamedTuple):
   grads: list  # The loss's and, if it depends on the weights, the count's.
 
 
-def _zeros(weights: list, gradients: int = 1) -> _Total:
+def zeros(weights: list, gradients: int = 1) -> _Total:
   axes = frozenset.intersection(*map(devices.varying, weights))
   loss, count = (devices.vary(jnp.zeros((), float), axes) for _ in range(2))
   grads = [[jnp.zeros_like(w, jnp.result_type(w, jnp.float32)) for w in weights]
@@ -169,7 +169,7 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
            for x in widen(*backward(seeds))]
     return new, optax.tree.add(grads, new)
 
-  grads = total.grads + _zeros(weights, len(sums) - len(total.grads)).grads
+  grads = total.grads + zeros(weights, len(sums) - len(total.grads)).grads
   for i in range(len(sums)):
     seeds = [jnp.full_like(x, i == j) for j, x in enumerate(sums)]
     new, grads[i] = add(seeds, grads[i])
@@ -242,7 +242,7 @@ def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
              for i in program.written if i not in program.replaced}
     start |= {i: jnp.zeros_like(after[i]) for i in program.replaced}
     if len(new_total.grads) > len(total.grads):
-      total = _zeros(total.grads[0], len(new_total.grads))
+      total = zeros(total.grads[0], len(new_total.grads))
     elif all(x is arrays[i] for i, x in start.items()):
       return cache.jit(_add_all, program, k)(fixed, arrays, total, superbatch)
     arrays = replace(arrays, start)

@@ -232,9 +232,9 @@ class Baseline:
     others_agree = (~differs & ~self.blind()).any()
     return self._name('The difference shows in', differs & others_agree)
 
-  def unjudged(self, x: np.ndarray) -> str:
+  def unjudged(self, x: np.ndarray, slack: float = 1) -> str:
     """Names the arrays that passed only for being small."""
-    own = np.minimum(self.limit() - self.residue, BLIND * self.size)
+    own = np.minimum(slack * (self.limit() - self.residue), BLIND * self.size)
     return self._name('Too small to judge were', self.gap(x) > own)
 
   def _name(self, start: str, chosen: np.ndarray) -> str:

@@ -31,8 +31,8 @@ NO_WEIGHTING = (
 COUPLED = (
     "The whole batch's gradient is no weighted sum of its micro-batches'. "
     'Possible causes: a loss that compares examples, such as a contrastive '
-    "one; a batch's statistics, as in BatchNorm; clipping each micro-batch; or "
-    'dropout, which does no harm (check again after model.eval()).')
+    "one; a batch's statistics, as in BatchNorm; a penalty or clipping in each "
+    'micro-step; or dropout, which does no harm (check after model.eval()).')
 
 
 class Fit:
@@ -99,8 +99,8 @@ class Fit:
     if (abs(used[counted]) < SLIGHT * abs(used).max()).any():
       advice = 'Some are lost. See if the accumulator is cleared too early.'
     elif np.allclose(right[counted], 1, atol=SAME):
-      advice = (f'That is a sum, and yours is {factor:.3g} times it. Divide '
-                'the sum by the count, whatever k is.')
+      advice = (f'So k = 1 gives a sum, and this k {factor:.3g} times that sum.'
+                ' Divide the sum by the count, whatever k is.')
     elif right.sum() > 1 + SAME:
       advice = ('Those add up to more than 1, as if the gradients were clipped.'
                 ' Check again without clipping, which hides a mean of means.')

@@ -166,7 +166,7 @@ def _judge(update: Update, reference: Any) -> Verdict:
     versus = f' It differs from the reference by {compare.percent(off)}.'
     factor = split @ truth / (truth @ truth or math.inf)
     if factor and sampler.distance(factor * truth, split) < _NEAR * off:
-      versus = f' It is {factor:.3g} times the reference.'
+      versus = f' The result is {factor:.3g} times the reference.'
   elif not (base.scale.any() or sampler.difference):
     return Verdict('unknown', explain.MOTIONLESS, 0.0)
 
@@ -185,7 +185,8 @@ def _judge(update: Update, reference: Any) -> Verdict:
     return Verdict(
         'rounding', f"Can't tell: {seen}.{versus} {explain.ROUNDING}", off)
 
-  text = f'Pass: {seen} (to {sampler.difference:.0e}). {base.unjudged(split)}'
+  unjudged = base.unjudged(truth, slack=compare.CLEAR) or base.unjudged(split)
+  text = f'Pass: {seen} (to {sampler.difference:.0e}). {unjudged}'
   pieces = (update.call(x) / len(update.groups) for x in update.groups)
   if update.clipped:
     text += ('But fewer examples give a result of the same size, so it seems '

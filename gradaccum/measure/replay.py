@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from flax import nnx
 import jax
 import jax.numpy as jnp
+import optax
 
 from gradaccum import gradient
 from gradaccum.checks import trees
@@ -95,7 +96,7 @@ class Replay:
       jax.block_until_ready(results)
       return memory.nbytes(jax.live_arrays()) - unrelated
 
-    accumulator = _zeros(weights) if accumulates else None
+    accumulator = gradient.zeros(weights).grads if accumulates else None
     before = in_use(accumulator)
     backward, state, sums = self._forward(inputs)
     loss, count = float(sums[0]), float(sums[1] if count is None else count)
@@ -105,6 +106,7 @@ class Replay:
     del backward  # It held the activations.
     sizes = before, after_forward, in_use(grads)
     del others
+    grads = optax.tree.cast_like(grads, weights)  # As `value_and_grad` rounds.
     return Result(
         record.named(self.flat.like_model(grads)), loss, count,
         _resolve(state, inputs), dict(zip(record.BYTES, sizes, strict=True)))
@@ -150,12 +152,6 @@ class Replay:
     for program in forward, backward:
       if sizes := program.memory_analysis():
         room.require(held + sizes.temp_size_in_bytes, self.limit_mb)
-
-
-@jax.jit
-def _zeros(weights: Tree) -> Tree:
-  """Returns an empty accumulator. Plain zeros would forget the sharding."""
-  return jax.tree.map(lambda w: jnp.where(False, w, 0), gradient.widen(weights))
 
 
 @jax.tree_util.register_static

@@ -28,6 +28,8 @@ _SLACK = 32 * memory.MIB
 _JOINED = ('The whole batch was made by joining the micro-batches end to end. '
            'That changes their meaning if they index themselves, as graphs do. '
            'To compare, join them yourself, and pass that superbatch with a k.')
+_CONSTANT = ('But the count is a constant, so loss_fn may suit only one size '
+             'of batch. Take the count from the batch, and watch again.')
 
 
 def watch(
@@ -178,6 +180,8 @@ def _judge(replay: Replay, grads: dict, after: list, was_cut: bool,
   with room.if_it_fits('judging that difference', report.notes):
     update = Update(run, list(positions[:, None]), sampler, from_zero=True)
     cause, why = _expected(replay, whole.state)
+    if is_constant and not why:
+      cause, why = 'unknown', _CONSTANT
     if why and not update.base.passes(update.split):
       verdict = compare.Verdict(cause, f'{doubt} {why}', sampler.difference)
     elif (fault := update.fault()) is None:

@@ -319,12 +319,23 @@ def test_one_wrong_number_among_many_does_not_pass():
       10 / np.linalg.norm(loop(EVEN, 1)), rel=1e-4)
 
 
+def test_an_array_too_small_to_set_against_the_reference_is_named():
+  def loop(batch, k, factor=5):
+    w = right(batch, k)['w']
+    return {'w': w, 'tiny': factor * 1e-8 * w}
+
+  wrong, same = (
+      check(loop, UNEVEN, 4, reference=loop(UNEVEN, 1, x)).text for x in (1, 5))
+  assert 'Too small to judge were 1 of the 2 arrays: tiny' in wrong
+  assert same.startswith('Pass') and 'tiny' not in same
+
+
 def test_a_sum_divided_by_k_is_told_its_factor():
   def loop(batch, k):
     return {'w': sum(summed(*p) for p in pieces(batch, k)) / k}
 
   text = check(loop, UNEVEN, 4, reference=right(UNEVEN, 1)).text
-  assert 'It is 2.5 times the reference' in text and 'by the count' in text
+  assert 'result is 2.5 times the reference' in text and 'by the count' in text
   assert 'mean is due' not in text
 
 

@@ -190,11 +190,13 @@ def words(report):
 
 @pytest.mark.parametrize('reduce, count, passes', [
     (jnp.sum, 4, True), (lambda x: x.sum() / 8, 0.5, True), (jnp.mean, 1, True),
-    (jnp.mean, 4, False)])
-def test_a_constant_count_is_not_blamed_if_it_is_right(reduce, count, passes):
+    (lambda x: x.mean() * 4, 4, False),
+    (lambda x: x.sum() + 4 * x[0], 4, False), (jnp.mean, 4, False)])
+def test_a_constant_count_is_never_blamed(reduce, count, passes):
   report = watch(
       lambda w, x: (reduce(jnp.sin(x @ w)), count, ()), X[9], X[:8], 2)
   assert (report.verdict is None) == (report.difference < 1e-6) == passes
+  assert re.match('Pass' if passes else "Can't tell.*constant", words(report))
   assert f'counts add up to {2 * count:g}, but' in words(report)
   assert 'reference' not in str(report)
 
@@ -319,6 +321,14 @@ def test_bfloat16_is_not_blamed_and_does_not_hide_a_gross_fault(divisor, word):
 
   report = watch(coarse, X[:32].T / 3, X[:64], 4)
   assert report.headline.startswith(word) and report.difference > 1e-4
+
+
+def test_a_gradient_that_is_rounded_to_bfloat16_weights_is_not_blamed():
+  def loss(w, x):
+    return ((x.astype('bfloat16') @ w - x[:, 0])**2).sum(), len(x), ()
+
+  report = watch(loss, jnp.asarray(X[99], 'bfloat16'), X[:16], 4)
+  assert report.headline.startswith('Pass')
 
 
 @pytest.mark.parametrize('files', [
