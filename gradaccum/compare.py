@@ -28,9 +28,11 @@ class _Trial:
   def __init__(self, train: Any, sizes: Any, name: str, k: int) -> None:
     self.strategy = lambda tx: train.strategies(tx, k)[name]
     self.batches = train.input_pipeline.cut(sizes.batch, k)
+    parts = sizes.of(name, k)  # NaN where the compiler refuses the step.
     self.row = {'accumulation': name, 'batch_size': sizes.config.batch_size,
-                **sizes.of(name, k), 'max_param_diff': None}
-    self.skipped = ['too large'] if self.row['peak'] > sizes.room else []
+                'max_param_diff': None}
+    self.row |= {part: None if np.isnan(x) else x for part, x in parts.items()}
+    self.skipped = [] if parts['peak'] <= sizes.room else ['too large']
     self.rates: list[float] = []
 
   def run(self, model: nnx.Module, tx: Any, seconds: float = 0) -> Any:
@@ -139,9 +141,9 @@ def _describe(rows: plots.Rows, k: int, causes: Sequence[str]) -> str:
     note += f' What would explain the larger differences: {"; ".join(causes)}.'
     if jax.default_backend() != 'cpu':
       note += " So would an accelerator's coarse matrix products."
-  if split := [row for row in others if row['accum_steps'] > 1]:
+  if split := [row for row in others if row['accum_steps'] > 1 and row['peak']]:
     best = min(split, key=lambda row: row['peak'])
-    verb = 'saves' if best['peak'] < whole['peak'] else 'costs'
+    verb = 'saves' if best['peak'] < (whole['peak'] or np.inf) else 'costs'
     note += (f' Accumulation {verb} memory here: at best {mib(best["peak"])}, '
              f'for {best["accumulation"]} at k = {best["accum_steps"]}.')
   return f'{grid(cells)}\n{prose(note)}'

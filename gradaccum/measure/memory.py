@@ -65,13 +65,11 @@ def lower(step: Any, args: tuple, kwargs: dict,
       stack.enter_context(warnings.catch_warnings())
       warnings.filterwarnings('ignore', 'On a CPU')
 
-    is_equinox = type(step).__module__.startswith('equinox')
-    traced: Any = None if is_equinox else step.trace(*args, **kwargs)
+    traced = step.trace(*args, **kwargs) if hasattr(step, 'trace') else None
     if gpu is not None:  # Only now, since tracing may run small operations.
       stack.enter_context(jax.default_device(gpus.devices(gpu)[0]))
-    lowered = (_lower_equinox(step, (args, kwargs)) if is_equinox
-               else traced.lower())
-  return getattr(lowered, 'lowered', lowered)  # NNX wraps JAX's object.
+    lowered = traced.lower() if traced else _lower_at_once(step, (args, kwargs))
+  return getattr(lowered, 'lowered', lowered)  # NNX and Equinox wrap JAX's.
 
 
 def _shapes_on(gpu: str, tree: Tree) -> Tree:
@@ -91,8 +89,8 @@ def _shapes_on(gpu: str, tree: Tree) -> Tree:
       is_leaf=_is_variable)
 
 
-def _lower_equinox(step: Any, inputs: tuple) -> jax.stages.Lowered:
-  """Equinox takes a shape for a static argument, so this gives it tracers."""
+def _lower_at_once(step: Any, inputs: tuple) -> jax.stages.Lowered:
+  """For `pmap`, and for Equinox, which takes a shape as static, not traced."""
   leaves, structure = jax.tree.flatten(inputs)
   shapes = {i: x for i, x in enumerate(leaves)
             if isinstance(x, jax.ShapeDtypeStruct)}
@@ -104,7 +102,7 @@ def _lower_equinox(step: Any, inputs: tuple) -> jax.stages.Lowered:
   def trace(tracers: dict) -> None:
     args, kwargs = jax.tree.unflatten(
         structure, [tracers.get(i, x) for i, x in enumerate(leaves)])
-    found.append(step.lower(*args, **kwargs).lowered)
+    found.append(step.lower(*args, **kwargs))
 
   jax.eval_shape(trace, shapes)
   return found[0]

@@ -8,7 +8,7 @@ from typing import Any
 from flax import nnx
 import optax
 
-from gradaccum.measure import footprint, gpus, memory, sizing, tables
+from gradaccum.measure import footprint, gpus, memory, plots, sizing, tables
 from gradaccum.measure.memory import Tree
 from gradaccum.measure.report import display
 from gradaccum.measure.sizing import Row
@@ -41,8 +41,6 @@ class Plan:
 
   def plot(self) -> Any:
     """Returns a Matplotlib figure of where the bytes go."""
-    from gradaccum.measure import plots  # Matplotlib is slow to import.
-
     return plots.breakdown(
         {f'{_name(row)}, k = {row["k"]}': row for row in self.rows},
         self.memory_limit_mb, self.device)
@@ -159,7 +157,7 @@ def _why_none_fits(
   report = footprint.footprint(*step, gpu=steps.gpu)
   yield footprint.table(report.largest, best['peak'])
   if best['k'] == steps.ks[-1] and best['peak'] - best['temporaries'] <= limit:
-    yield "One example's temporaries are too large, and no k can split them."
+    yield 'Even with one example at a time, the temporaries are too large.'
   yield _REMEDIES
 
 

@@ -79,9 +79,8 @@ def stack(axes: Any, sizes: Mapping[str, Mapping[str, Any]]) -> None:
   for part, label in tables.PARTS.items():
     width = np.nan_to_num(column(rows, part)) / memory.MIB
     if width.any():
-      bars = axes.barh(
-          list(sizes), width, left=left, label=label, color=_FILLS[part],
-          edgecolor='none')
+      bars = axes.barh(list(sizes), width, left=left, label=label,
+                       color=_FILLS[part], edgecolor='none')
       left += width
   axes.bar_label(
       bars, [tables.mib(row['peak'], '') for row in rows], padding=3, size=8)

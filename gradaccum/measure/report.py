@@ -7,7 +7,7 @@ import math
 from typing import Any
 
 from gradaccum.checks.compare import Verdict
-from gradaccum.measure import tables
+from gradaccum.measure import plots, tables
 from gradaccum.measure.record import BYTES, Row
 
 _MOST_SHOWN, _AT_EACH_END = 16, 4  # Of the micro-steps.
@@ -36,8 +36,6 @@ class Report:
 
   def plot(self) -> Any:
     """Returns a Matplotlib figure of the memory over time."""
-    from gradaccum.measure import plots  # Matplotlib is slow to import.
-
     return plots.memory_over_time(self.rows)
 
   def table(self) -> str:

@@ -12,6 +12,7 @@ import optax
 
 from gradaccum import gradient
 from gradaccum import multisteps
+from gradaccum.core.flat import Flat
 from gradaccum.measure import memory
 from gradaccum.measure.memory import Tree
 
@@ -25,7 +26,7 @@ class Steps:
 
   def __init__(self, loss_fn: Callable, model: Any, tx: Any, superbatch: Tree,
                args: tuple, wrt: Any, gpu: str | None) -> None:
-    flat = gradient.Flat(model, (), wrt)
+    flat = Flat(model, (), wrt)
     self.weights = flat.like_model(flat.arrays[:flat.trained])
     self.model = model if flat.is_nnx else self.weights
     self._loss_fn, self._tx, self._wrt = loss_fn, tx, wrt

@@ -81,3 +81,21 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
   assert max(row['peak'] for row in rows) > 0.2 * 2**20
   assert 'larger differences: BatchNorm' in ' '.join(out.split())
   assert 'dropout' not in out
+
+
+def test_a_whole_batch_that_the_compiler_refuses_has_no_peak(
+    tiny, tmp_path, capsys, monkeypatch):
+  def refuse(lowered, *args, compile_=jax.stages.Lowered.compile):
+    if '<16x784' in lowered.as_text():
+      raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Ran out of memory')
+    return compile_(lowered, *args)
+
+  def strategies(tx, k):
+    return {x: train.strategies(tx, k)[x] for x in ('none', 'scan')}
+
+  monkeypatch.setattr(jax.stages.Lowered, 'compile', refuse)
+  fork = helpers.fork(create_model=Linear, strategies=strategies)
+  whole, *_ = run(tiny, tmp_path, fork, batch_size=16, accum_steps=2)
+  assert (whole['peak'], whole['fits']) == (None, False)
+  out = ' '.join(capsys.readouterr().out.split())
+  assert "unavailable won't fit" in out and 'saves memory' in out

@@ -42,6 +42,11 @@ def test_a_result_that_overwrites_its_argument_counts_once(donated, copies):
   assert ('1.00 MiB without donation' in words(report)) == (not donated)
 
 
+def test_a_pmap_is_sized_for_each_device():
+  w = np.ones((jax.device_count(), *W.shape), 'f')
+  assert gradaccum.footprint(jax.pmap(decay), w).peak == 2 * MIB
+
+
 def test_donation_is_not_advised_where_no_argument_could_take_the_result():
   report = gradaccum.footprint(jax.jit(lambda w: jnp.tile(w, 2)), W)
   assert report.results == 2 * MIB and 'donat' not in str(report)

@@ -226,6 +226,18 @@ def test_optaxs_state_goes_on_in_the_middle_of_an_update(tmp_path):
   assert moves(by_value, [2, 2], restored, value=[1, 3]) == [0, 2]
 
 
+def test_an_nnx_optimizer_takes_over_from_optaxs():
+  model = helpers.Weight()
+  old, new = (nnx.Optimizer(model, wrap(SGD, 4), wrt=nnx.Param)
+              for wrap in (optax.MultiSteps, MultiSteps))
+  for _ in range(2):
+    old.update(model, nnx.state(helpers.Weight(10.0)))
+  nnx.update(new, nnx.state(old))
+  for _ in range(2):
+    new.update(model, nnx.state(helpers.Weight(2.0)), count=32)
+  assert model.w[...] == -6
+
+
 def test_the_state_of_e3f053e_converts(tmp_path):
   """That release saved these after the gradients 2, 2, 2, 2, 10 and 10.
 

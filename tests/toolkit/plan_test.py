@@ -171,7 +171,7 @@ def test_where_logits_fill_the_memory_it_shows_them():
       jax.ShapeDtypeStruct((1, 4096), 'i'), memory_limit_mb=400)
   assert report.k is None and len(report.rows) == 1
   assert 'together float32[4096, 32768]' in words(report)
-  assert re.search("One example's temporaries.*memory.md.*footprint",
+  assert re.search('one example at a time, the temp.*memory.md.*footprint',
                    words(report))
   assert not re.search('remat|accumulator', str(report))
 
