@@ -42,25 +42,25 @@ def loss_fn(model: nnx.Module, batch: Batch) -> tuple:
   mask, labels = batch['mask'], batch['label']
   logits = model(batch['image'] / 255, mask, batch['key'])
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+  assert losses.shape == mask.shape  # Or they would broadcast, in silence.
   accuracy = metrics.Accuracy.from_model_output(
       logits=logits, labels=labels, mask=mask)
   return losses.sum(where=mask), mask.sum(), accuracy
 
 
 def score(model: nnx.Module, batch: Batch) -> tuple:
-  """Shards the batch. Returns its summed loss, and a *record* of it to log."""
+  """Runs `loss_fn` on all devices. Returns the loss, and a *record* to log."""
   loss, count, others = loss_fn(model, input_pipeline.over_devices(batch))
   return loss, {'loss': loss, 'count': count, 'metrics': others}
 
 
 def micro_step(model: nnx.Module, batch: Batch) -> tuple:
   """Returns the gradient of one micro-batch's summed loss, and its record."""
-  # `has_aux` passes the record through. A future NNX differentiates all of a
-  # model, integers too. So we allow those, and keep only the weights' part.
+  # `has_aux` passes the record through. Only NNX's tree mode needs `allow_int`.
   grads, record = nnx.grad(score, has_aux=True, allow_int=True)(model, batch)
   # Add any number to the record, and it appears in trace.jsonl. For example:
   # record['largest'] = optax.tree.norm(grads, ord='inf')
-  return nnx.state(grads, nnx.Param), record  # A `Param` is a weight.
+  return nnx.state(grads, nnx.Param), record  # Of the weights, or `Param`s.
 
 
 # *Donating* the model and the optimizer lets new arrays overwrite the old.
@@ -105,7 +105,7 @@ def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch,
                     count: jax.Array) -> dict:
   """An ordinary training step, but only every k-th call moves the weights."""
   grads, record = micro_step(model, batch)
-  held = optimizer.opt_state  # MultiSteps' live sum and counters, to log.
+  held = optimizer.opt_state  # To log. `update` changes it in place.
   record |= tracing.observe(model, grads, held, count)
   # MultiSteps runs the optimizer as soon as it has the sum, so we divide first:
   # a / count + b / count is (a + b) / count.
@@ -160,7 +160,7 @@ def strategies(tx: optax.GradientTransformation, k: int) -> dict[str, tuple]:
   return {'scan': (scan_update, tx),
           'multisteps': (multisteps_update, summing),
           'loop': (loop_update, tx),
-          'none': (scan_update, tx)}  # The config sets k to 1 for this.
+          'none': (scan_update, tx)}  # `settings.check` sets k to 1 for this.
 
 
 def create_optimizer(config: ConfigDict, updates_per_epoch: int) -> tuple:

@@ -68,6 +68,13 @@ def test_what_does_not_cut_into_k_is_an_error(readme, rows, extra):
     readme['train_step'](*start(), batch, 4)
 
 
+@pytest.mark.parametrize('losses, mask', [((8,), (8, 1)), ((8, 5), (8, 1))])
+def test_a_mask_that_would_broadcast_is_an_error(readme, losses, mask):
+  batch = make_batch(np.ones(losses)) | {'mask': np.ones(mask)}
+  with pytest.raises(AssertionError):
+    readme['train_step'](*start(), batch, 4)
+
+
 def test_bfloat16_moments_keep_their_type(readme):
   model, optimizer = start(optax.adam(0.1), param_dtype=jnp.bfloat16)
   before = [x.dtype for x in jax.tree.leaves((model, optimizer))]
