@@ -23,7 +23,7 @@ ROW = ('{micro_step:10} {examples:5g} {loss_sum:8.3f} {watched_grad_sum:+8.4f} '
        '{watched_accumulator:+11.4f} {watched_value:+9.6f}')
 MEAN = '{:11} {:4g} {:8.4f} {:+20.6f}'
 CAUSES = {nnx.BatchStat: 'BatchNorm, which sees one micro-batch at a time',
-          nnx.RngState: 'dropout, whose masks depend on the split'}
+          nnx.RngCount: 'dropout, whose masks depend on the split'}  # If not 0.
 OTHER_CAUSES = 'a mistake, 16-bit sums, or a loss that is no sum over examples'
 KEEP = optax.trace(decay=0)  # An optimizer whose state is its last gradient.
 
@@ -55,7 +55,7 @@ def passes(score: Callable, model: nnx.Module, batch: Any, held: int) -> tuple:
       lambda x: jax.jit(score)(nnx.merge(graphdef, x, state, copy=True), batch),
       weights, has_aux=True)
   row['bytes_after_forward'] = nbytes(jax.live_arrays()) - base
-  [grads], backward = backward(loss.dtype.type(1 / record['count'])), None
+  [grads], backward = backward((1 / record['count']).astype(loss.dtype)), None
   row['bytes_after_backward'] = nbytes(jax.live_arrays()) - base
   return row, float(loss / record['count']), jax.device_get(grads)
 
@@ -139,8 +139,8 @@ def table(rows: list[dict], name: str, model: nnx.Module) -> None:
     say("Over all weights, the optimizer's gradient and the whole batch's "
         f'differ by {last["difference"]:.2g} of the norm.')
     if not last['difference'] < 1e-4:  # Rounding in float32 gives about 1e-6.
-      causes = [text for kind, text in CAUSES.items() if nnx.state(model, kind)]
-      say(f'What would explain that: {"; ".join(causes) or OTHER_CAUSES}.')
+      seen = [CAUSES[x] for x in CAUSES if optax.tree.norm(nnx.state(model, x))]
+      say(f'What could explain that: {"; ".join(seen) or OTHER_CAUSES}.')
   for x in ('mini_step', 'gradient_step') if 'mini_step' in last else ():
     say(f"MultiSteps' {x}: {[int(row[x]) for row in rows]}")
   say("The MiB are arrays alive between passes. They leave out a pass's working"

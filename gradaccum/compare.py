@@ -138,7 +138,7 @@ def _describe(rows: plots.Rows, k: int, causes: Sequence[str]) -> str:
           'largest difference from `none`, the whole batch, after one SGD '
           'update. compare.png and compare.json have more values of k.')
   if max(row['max_param_diff'] or 0 for row in rows) > _ROUNDING:
-    note += f' What would explain the larger differences: {"; ".join(causes)}.'
+    note += f' What could explain the larger differences: {"; ".join(causes)}.'
     if jax.default_backend() != 'cpu':
       note += " So would an accelerator's coarse matrix products."
   if split := [row for row in others if row['accum_steps'] > 1 and row['peak']]:

@@ -21,7 +21,7 @@ def curves(workdirs: list) -> Figure:
       axes.plot([x['examples_seen'] for x in lines], [x[name] for x in lines],
                 marker='sox+^'[i % 5], ms=10, mfc='none', label=path.name)
       axes.set(xlabel='examples seen', ylabel=name.replace('_', ' '))
-  panels[0].legend()
+  panels[0].legend([Path(x).name.replace('$', r'\$') for x in workdirs])
   return figure
 
 

@@ -19,7 +19,7 @@ _STORED_AS = {'count': 'examples', 'metrics.total': 'correct'}
 
 def means(records: list[dict]) -> dict[str, Any]:
   """Adds up records, and divides once. A CLU metric divides for itself."""
-  sums = jax.tree.map(lambda *xs: np.sum(xs, 0, float), *records)
+  sums = jax.tree.map(lambda *xs: np.asarray(xs, float).sum(0), *records)
   scores = jax.tree.map(
       lambda x: x.compute() if hasattr(x, 'compute') else x / sums['count'],
       sums['metrics'], is_leaf=lambda x: hasattr(x, 'compute'))
@@ -120,8 +120,8 @@ class Run(contextlib.ExitStack):
 
   def _require(self, finite: Any, what: str) -> None:
     if not finite:
-      raise FloatingPointError(f'At update {self.updates}, {what} is not finite'
-                               ', so this is not saved. Lower learning_rate.')
+      raise FloatingPointError(f'Not saved: at update {self.updates}, {what} is'
+                               ' not finite. Try a lower learning_rate.')
 
 
 def show(scores: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ class Sizes:
   def __init__(self, config: Any, model: Any, tx: Any, strategies: Any,
                split: Any) -> None:
     self.config, self.strategies, self._tx = config, cache(strategies), tx
-    self._model, self.of = nnx.eval_shape(nnx.clone, model), cache(self._of)
+    self._model, self.of = model, cache(self._of)
     free = psutil.virtual_memory().available
     for cap in Path('/sys/fs/cgroup').glob('memory.max'):  # A container's.
       free = min(free, float(cap.read_text().replace('max', 'inf')))

@@ -167,3 +167,42 @@ def test_an_infinity_that_was_there_from_the_start_is_no_divergence(tmp_path):
 
   assert first_update(tmp_path, create_model=masked)['difference'] < 1e-6
   assert helpers.fork(create_model=masked).load_model(tmp_path).mask[1] < -1e38
+
+
+def test_losses_that_would_broadcast_against_the_mask_are_an_error(monkeypatch):
+  monkeypatch.setattr(optax, 'softmax_cross_entropy_with_integer_labels',
+                      lambda logits, _: logits[:, :1]**2)
+  batch = next(input_pipeline.batches(input_pipeline.load('sample')[0], 4))
+  with pytest.raises(AssertionError):
+    train.loss_fn(helpers.small_model(make_config()), batch)
+
+
+def test_a_mean_loss_is_not_put_down_to_dropout_that_is_off(tmp_path, capsys):
+  def idle(_, **shapes):
+    model = create_model(make_config(dropout_rate=0.2), **shapes)
+    model.layers[1].rate = 0.0
+    return model
+
+  def mean(model, batch):
+    loss, count, scores = loss_fn(model, batch)
+    return loss / count, count, scores
+
+  first_update(tmp_path, create_model=idle, loss_fn=mean)
+  assert 'explain that: a mistake' in capsys.readouterr().out
+
+
+class Coarse(nnx.Module):
+  """It computes in bfloat16, and holds an array that is no variable."""
+
+  def __init__(self, *_, **__):
+    self.dense = nnx.Linear(784, 10, dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
+    self.table = nnx.data(jnp.linspace(0, 1, 784))
+
+  def __call__(self, x, *_):
+    return self.dense(x.reshape(len(x), -1) + self.table.reshape(1, -1))
+
+
+def test_bfloat16_logits_and_a_bare_array(tmp_path):
+  assert first_update(tmp_path, create_model=Coarse)['difference'] < 0.02
+  model = helpers.fork(create_model=Coarse).load_model(tmp_path)
+  assert gap(model.table, Coarse().table) == 0 < gap(model, Coarse())

@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+import shutil
 import sys
 import types
 
@@ -174,6 +175,14 @@ def test_pictures_show_the_logs(run):
   assert list(tooth.get_ydata() * 2**20) == [whole[name] for name in BYTES]
 
 
+def test_a_workdirs_name_stays_text_in_the_picture(run, tmp_path):
+  shutil.copytree(run.path, path := tmp_path / '_run_$a_$b')
+  figure = plots.curves([path])
+  figure.draw_without_rendering()
+  [label] = figure.axes[0].get_legend().texts
+  assert label.get_text() == r'_run_\$a_\$b'
+
+
 @pytest.mark.usefixtures('small_model')
 def test_flipping_the_switch_keeps_the_earlier_run(tmp_path, caplog):
   (tmp_path / 'notes.txt').write_text('mine')
@@ -231,7 +240,7 @@ def test_other_options_and_a_batch_larger_than_the_data(
 @pytest.mark.usefixtures('small_model')
 def test_divergence_stops_the_run_and_is_not_saved(tmp_path):
   config = make_config(learning_rate=1e30, trace_every=0)
-  with pytest.raises(FloatingPointError, match='update 2,.*Lower learning_r'):
+  with pytest.raises(FloatingPointError, match='update 2,.*lower learning_r'):
     train.train_and_evaluate(config, tmp_path)
   assert not list(tmp_path.glob('checkpoints/*'))
 
