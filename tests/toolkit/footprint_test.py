@@ -42,6 +42,7 @@ def test_a_result_that_overwrites_its_argument_counts_once(donated, copies):
   assert ('1.00 MiB without donation' in words(report)) == (not donated)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 8), reason='its pmap is no jit')
 def test_a_pmap_is_sized_for_each_device():
   w = np.ones((jax.device_count(), *W.shape), 'f')
   assert gradaccum.footprint(jax.pmap(decay), w).peak == 2 * MIB
