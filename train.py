@@ -56,7 +56,7 @@ def score(model: nnx.Module, batch: Batch) -> tuple:
 
 def micro_step(model: nnx.Module, batch: Batch) -> tuple:
   """Returns the gradient of one micro-batch's summed loss, and its record."""
-  # `has_aux` passes the record through. Only NNX's tree mode needs `allow_int`.
+  # `has_aux` passes the record through. `allow_int` tolerates integer state.
   grads, record = nnx.grad(score, has_aux=True, allow_int=True)(model, batch)
   # Add any number to the record, and it appears in trace.jsonl. For example:
   # record['largest'] = optax.tree.norm(grads, ord='inf')
@@ -77,7 +77,7 @@ def scan_update(
   # It returns the last carry, and the k records stacked into arrays.
   def turn(carry: tuple, batch: Batch) -> tuple:
     accumulator, state = carry
-    copy = nnx.merge(graphdef, weights, state, copy=True)  # Shares the arrays.
+    copy = nnx.merge(graphdef, weights, state, copy=True)  # New; same arrays.
     grads, record = micro_step(copy, batch)  # Its activations end here.
     accumulator = optax.tree.add(accumulator, grads)  # Sum.
     record |= tracing.observe(copy, grads, accumulator)  # Only for the log.
@@ -105,7 +105,7 @@ def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch,
                     count: jax.Array) -> dict:
   """An ordinary training step, but only every k-th call moves the weights."""
   grads, record = micro_step(model, batch)
-  held = optimizer.opt_state  # To log. `update` changes it in place.
+  held = optimizer.opt_state  # MultiSteps' sum and counters: a live view.
   record |= tracing.observe(model, grads, held, count)
   # MultiSteps runs the optimizer as soon as it has the sum, so we divide first:
   # a / count + b / count is (a + b) / count.
