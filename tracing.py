@@ -23,9 +23,9 @@ ROW = ('{micro_step:10} {examples:5g} {loss_sum:8.3f} {watched_grad_sum:+8.4f} '
        '{watched_accumulator:+11.4f} {watched_value:+9.6f}')
 MEAN = '{:11} {:4g} {:8.4f} {:+20.6f}'
 CAUSES = {nnx.BatchStat: 'BatchNorm, which sees one micro-batch at a time',
-          nnx.RngCount: 'dropout, whose masks depend on the split'}  # If not 0.
+          nnx.RngCount: 'dropout, whose masks depend on the split'}
 OTHER_CAUSES = 'a mistake, 16-bit sums, or a loss that is no sum over examples'
-KEEP = optax.trace(decay=0)  # An optimizer whose state is its last gradient.
+KEEP = optax.trace(decay=0)  # An optimizer that stores the gradient it gets.
 
 
 def watched(tree: Any) -> tuple[str, jax.Array]:
@@ -62,7 +62,7 @@ def passes(score: Callable, model: nnx.Module, batch: Any, held: int) -> tuple:
 
 def compare(score: Callable, model: nnx.Module, update: Callable, keep: Any,
             batches: Any, held: int) -> dict:
-  """Sets the gradient that `update` gives `keep` against the whole batch's."""
+  """Updates a copy of the model. Compares its gradient with a single pass's."""
   twin, superbatch = copy.deepcopy(model), jax.tree.map(np.concatenate, batches)
   keeper = nnx.Optimizer(twin, keep, wrt=nnx.Param)
   with jax.default_matmul_precision('highest'):  # A GPU's default is coarse.
@@ -88,7 +88,7 @@ def replay(run: Run, sizes: Sizes, score: Callable, batches: Any) -> list[dict]:
         sizes.require_room('none', 1)
         update, keep = sizes.strategies(KEEP, k)[name]
         rows[-1] |= compare(score, model, update, keep, batches, held)
-    except (MemoryError, RuntimeError, ValueError) as error:  # Ours, or JAX's.
+    except (MemoryError, RuntimeError, ValueError) as error:  # Out of memory.
       say(f'Skipped the {"whole batch" if rows[0] else "replay"}: {error}')
   blank = dict.fromkeys(plots.BYTES) | {'peak_bytes': sizes.of(name, k)['peak']}
   return [blank | row for row in rows]

@@ -60,7 +60,7 @@ def micro_step(model: nnx.Module, batch: Batch) -> tuple:
   grads, record = nnx.grad(score, has_aux=True, allow_int=True)(model, batch)
   # Add any number to the record, and it appears in trace.jsonl. For example:
   # record['largest'] = optax.tree.norm(grads, ord='inf')
-  return nnx.state(grads, nnx.Param), record  # Of the weights, or `Param`s.
+  return nnx.state(grads, nnx.Param), record  # A `Param` is a weight.
 
 
 # *Donating* the model and the optimizer lets new arrays overwrite the old.
@@ -77,7 +77,7 @@ def scan_update(
   # It returns the last carry, and the k records stacked into arrays.
   def turn(carry: tuple, batch: Batch) -> tuple:
     accumulator, state = carry
-    copy = nnx.merge(graphdef, weights, state, copy=True)  # New; same arrays.
+    copy = nnx.merge(graphdef, weights, state, copy=True)  # Copies no array.
     grads, record = micro_step(copy, batch)  # Its activations end here.
     accumulator = optax.tree.add(accumulator, grads)  # Sum.
     record |= tracing.observe(copy, grads, accumulator)  # Only for the log.

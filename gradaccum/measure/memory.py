@@ -90,7 +90,7 @@ def _shapes_on(gpu: str, tree: Tree) -> Tree:
 
 
 def _lower_at_once(step: Any, inputs: tuple) -> jax.stages.Lowered:
-  """For `pmap`, and for Equinox, which takes a shape as static, not traced."""
+  """Lowers a step that has no `trace`. Equinox needs tracers, not shapes."""
   leaves, structure = jax.tree.flatten(inputs)
   shapes = {i: x for i, x in enumerate(leaves)
             if isinstance(x, jax.ShapeDtypeStruct)}
