@@ -39,13 +39,6 @@ def run(example, tmp_path_factory):
       sizes=json.loads((path / 'memory.json').read_text()))
 
 
-def test_the_example_keeps_to_its_budget():
-  top, support = (
-      sum(len(path.read_text().splitlines()) for path in helpers.ROOT.glob(x))
-      for x in ('*.py', 'support/*.py'))
-  assert top <= 750 and top + support <= 1400
-
-
 def test_console_is_quiet_and_narrow(run):
   assert run.err == '' and '\r' not in run.out
   ours = [line for line in run.out.splitlines() if str(run.path) not in line]

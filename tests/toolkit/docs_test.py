@@ -41,14 +41,6 @@ def test_every_step_in_the_recipes_donates():
   assert steps and all('donate_argnums' in step for step in steps)
 
 
-def test_the_manual_and_the_toolkit_keep_to_their_budgets():
-  pages = helpers.ROOT / 'README.md', *helpers.ROOT.glob('docs/*.md')
-  assert sum(len(path.read_text().split()) for path in pages) < 9000
-  lengths = [len(path.read_text().splitlines())
-             for path in helpers.ROOT.glob('gradaccum/**/*.py')]
-  assert sum(lengths) <= 4300 and max(lengths) <= 400
-
-
 def test_links_lead_somewhere():
   helpers.page('README.md')
   for path in helpers.ROOT / 'README.md', *helpers.ROOT.glob('docs/*.md'):

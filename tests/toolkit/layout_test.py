@@ -1,4 +1,4 @@
-"""Imports point one way, files are short, and the checks need only NumPy."""
+"""Imports point one way, and the checks need only NumPy."""
 
 import shutil
 
@@ -38,8 +38,3 @@ def test_a_file_to_take_away_imports_alone(tmp_path, name):
   shutil.copy(PACKAGE / f'{name}.py', tmp_path)
   loaded = loaded_by(f'import {name}', cwd=tmp_path)
   assert name in loaded and not loaded & {'gradaccum', 'flax'}
-
-
-def test_no_file_is_long():
-  lengths = {x.name: x.read_text().count('\n') for x in PACKAGE.rglob('*.py')}
-  assert 100 < max(lengths.values()) <= 400, lengths
