@@ -38,10 +38,13 @@ def load(dataset: str) -> tuple[Split, ...]:
   elif dataset and Path(dataset).expanduser().exists():
     pairs = settings.toolkit('formats').read(dataset, InputError)
   else:
-    raise InputError(f'dataset={dataset!r} is neither a path that exists nor '
-                     'one of sample, mnist, fashion_mnist, kmnist, tfds:NAME.')
+    raise InputError(
+      f'dataset={dataset!r} is neither a path that exists nor '
+      'one of sample, mnist, fashion_mnist, kmnist, tfds:NAME.'
+    )
   return tuple(
-      Split(x.reshape(*x.shape[:3], -1), y.astype(np.int32)) for x, y in pairs)
+    Split(x.reshape(*x.shape[:3], -1), y.astype(np.int32)) for x, y in pairs
+  )
 
 
 def shapes(splits: tuple[Split, ...]) -> dict[str, Any]:
@@ -52,19 +55,26 @@ def shapes(splits: tuple[Split, ...]) -> dict[str, Any]:
   return {'image_shape': shape, 'num_classes': classes}
 
 
-def batches(split: Split, rows: int, seed: Any = None,
-            start: int = 0) -> Iterator[Batch]:
+def batches(
+  split: Split, rows: int, seed: Any = None, start: int = 0
+) -> Iterator[Batch]:
   """Yields an epoch from batch `start` on, shuffled if there is a seed."""
   rng = np.random.default_rng(0 if seed is None else seed)
   order = np.arange(len(split)) if seed is None else rng.permutation(len(split))
   keys = rng.integers(2**32, size=(len(split), 2), dtype=np.uint32)
   for first in range(start * rows, len(split), rows):
-    chosen = order[first:first + rows]
-    batch = {'image': split.images[chosen], 'label': split.labels[chosen],
-             'mask': np.ones(len(chosen), bool), 'key': keys[chosen]}
+    chosen = order[first : first + rows]
+    batch = {
+      'image': split.images[chosen],
+      'label': split.labels[chosen],
+      'mask': np.ones(len(chosen), bool),
+      'key': keys[chosen],
+    }
     # Zeros pad the last batch to the usual shape, so nothing compiles twice.
-    yield {name: np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
-           for name, x in batch.items()}
+    yield {
+      name: np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
+      for name, x in batch.items()
+    }
 
 
 def cut(superbatch: Batch, k: int) -> Batch:
@@ -75,20 +85,28 @@ def cut(superbatch: Batch, k: int) -> Batch:
 
 def unstack(micro_batches: Batch) -> list[Batch]:
   """Returns what `cut` gave as a list of k micro-batches."""
-  return [{name: x[i] for name, x in micro_batches.items()}
-          for i in range(len(micro_batches['mask']))]
+  return [
+    {name: x[i] for name, x in micro_batches.items()}
+    for i in range(len(micro_batches['mask']))
+  ]
 
 
 def over_devices(batch: Batch) -> Batch:
   """Deals the examples out to the devices. XLA adds up their results."""
   mesh = jax.sharding.Mesh(jax.devices(), 'devices')
-  return batch if mesh.size == 1 else jax.lax.with_sharding_constraint(
-      batch, jax.NamedSharding(mesh, jax.P('devices')))
+  return (
+    batch
+    if mesh.size == 1
+    else jax.lax.with_sharding_constraint(
+      batch, jax.NamedSharding(mesh, jax.P('devices'))
+    )
+  )
 
 
 def download(name: str) -> list[tuple]:
   """Reads MNIST or one of its kin, from the cache that TFDS uses too."""
   import pooch  # Only here, because it can warn in a notebook.
+
   root = os.environ.get('TFDS_DATA_DIR') or '~/tensorflow_datasets'
   cache, arrays = Path(root, 'downloads').expanduser(), []
   folder = cache / 'manual' / name
@@ -99,8 +117,10 @@ def download(name: str) -> list[tuple]:
     try:
       file = found.get(sha256) or pooch.retrieve(url, sha256, path=folder)
     except (OSError, ValueError) as error:
-      raise InputError(f'Cannot get {name}: {error}\nPut its four .gz files in '
-                       f'{folder}, or use dataset=sample.') from error
+      raise InputError(
+        f'Cannot get {name}: {error}\nPut its four .gz files in '
+        f'{folder}, or use dataset=sample.'
+      ) from error
     body = gzip.decompress(Path(file).read_bytes())
     shape = np.frombuffer(body, '>u4', count=body[3], offset=4)  # The header.
     arrays.append(np.ndarray(shape, np.uint8, body, 4 + shape.nbytes))
@@ -112,13 +132,22 @@ def from_tfds(name: str) -> list[tuple]:
   try:
     import tensorflow as tf
     import tensorflow_datasets as tfds
+
     tf.config.set_visible_devices([], 'GPU')  # It would take JAX's memory.
     splits = tfds.as_numpy(tfds.load(name, batch_size=-1, as_supervised=True))
     pairs = [splits['train'], splits.get('test') or splits['validation']]
-    if not all(x.dtype == np.uint8 and x.ndim == 4 and y.ndim == 1
-               and y.dtype.kind == 'i' and y.min() >= 0 for x, y in pairs):
+    if not all(
+      x.dtype == np.uint8
+      and x.ndim == 4
+      and y.ndim == 1
+      and y.dtype.kind == 'i'
+      and y.min() >= 0
+      for x, y in pairs
+    ):
       raise ValueError('it is not a set of images with a class each')
   except Exception as error:  # Mismatched versions fail in many ways.
-    raise InputError(f'Cannot load tfds:{name}: {error!r:.300}\nTFDS needs `pip'
-                     ' install -r requirements-tfds.txt`.') from error
+    raise InputError(
+      f'Cannot load tfds:{name}: {error!r:.300}\nTFDS needs `pip'
+      ' install -r requirements-tfds.txt`.'
+    ) from error
   return pairs

@@ -17,10 +17,19 @@ KEYS = re.findall(r' config\.(\w+) = (.*)', CONFIGS['default'].read_text())
 FLAGS = flags.FLAGS
 
 flags.DEFINE_string('workdir', None, 'Folder for the results.', required=True)
-flags.DEFINE_enum('mode', 'train', ['train', 'compare'],
-                  'Train, or measure the strategies.', case_sensitive=False)
-flags.DEFINE_string('config', 'default', 'default, quick, or FILE[:ARG].'
-                    + ''.join(f'\n--config.{key}={x}' for key, x in KEYS))
+flags.DEFINE_enum(
+  'mode',
+  'train',
+  ['train', 'compare'],
+  'Train, or measure the strategies.',
+  case_sensitive=False,
+)
+flags.DEFINE_string(
+  'config',
+  'default',
+  'default, quick, or FILE[:ARG].'
+  + ''.join(f'\n--config.{key}={x}' for key, x in KEYS),
+)
 flags.DEFINE_string('coordinator_address', '', 'HOST:PORT of process 0.')
 flags.DEFINE_integer('num_processes', 1, 'How many hosts take part.')
 flags.DEFINE_integer('process_id', 0, 'Which of them this is, from 0.')
@@ -43,13 +52,19 @@ def read_config(argv: list[str]) -> ConfigDict:
 
 def join_hosts(address: str, count: int, index: int) -> None:
   if not (re.fullmatch(r'.+:\d+', address) and 0 <= index < count):
-    raise InputError('Several hosts need all of --coordinator_address=HOST:PORT'
-                     ', --num_processes=N and --process_id, from 0 to N - 1.')
+    raise InputError(
+      'Several hosts need all of --coordinator_address=HOST:PORT'
+      ', --num_processes=N and --process_id, from 0 to N - 1.'
+    )
   jax.config.update('jax_enable_preemption_service', False)  # SIGTERM is ours.
   loopback = address.startswith(('127.', 'localhost', '[::1]'))
   jax.distributed.initialize(
-      address, count, index, cluster_detection_method='deactivate',
-      coordinator_bind_address=address if loopback else None)
+    address,
+    count,
+    index,
+    cluster_detection_method='deactivate',
+    coordinator_bind_address=address if loopback else None,
+  )
 
 
 def main(argv: list[str]) -> None:

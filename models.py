@@ -24,7 +24,8 @@ class Norm(nnx.Module):
       self.group = nnx.GroupNorm(features, num_groups=8, rngs=rngs)
     elif kind == 'batch':
       self.batch = nnx.BatchNorm(  # The fast variance loses a digit.
-          features, momentum=0.9, use_fast_variance=False, rngs=rngs)
+        features, momentum=0.9, use_fast_variance=False, rngs=rngs
+      )
     elif kind != 'none':
       raise InputError(f'norm={kind!r} must be none, group or batch.')
 
@@ -60,15 +61,26 @@ class Dropout(nnx.Module):
 class CNN(nnx.Module):
   """Its activations outweigh its weights, so accumulation saves memory."""
 
-  def __init__(self, rngs: nnx.Rngs, norm: str = 'none',
-               dropout_rate: float = 0.0, *, image_shape: tuple = (28, 28, 1),
-               num_classes: int = 10) -> None:
+  def __init__(
+    self,
+    rngs: nnx.Rngs,
+    norm: str = 'none',
+    dropout_rate: float = 0.0,
+    *,
+    image_shape: tuple = (28, 28, 1),
+    num_classes: int = 10,
+  ) -> None:
     height, width, channels = image_shape
     if min(height, width) < 4:
       raise InputError('The CNN needs 4 x 4 pixels. Use model=mlp.')
     # BatchNorm would cancel a bias, and Adam blow up the rounding that is left.
-    layer = partial(nnx.Conv, kernel_size=(3, 3), use_bias=norm != 'batch',
-                    conv_general_dilated=cpu_conv.conv, rngs=rngs)
+    layer = partial(
+      nnx.Conv,
+      kernel_size=(3, 3),
+      use_bias=norm != 'batch',
+      conv_general_dilated=cpu_conv.conv,
+      rngs=rngs,
+    )
     self.conv1, self.norm1 = layer(channels, 32), Norm(norm, 32, rngs)
     self.conv2, self.norm2 = layer(32, 64), Norm(norm, 64, rngs)
     self.dense1 = nnx.Linear((height // 4) * (width // 4) * 64, 256, rngs=rngs)
@@ -86,9 +98,16 @@ class CNN(nnx.Module):
 class MLP(nnx.Module):
   """Its weights outweigh its activations, so accumulation costs memory."""
 
-  def __init__(self, rngs: nnx.Rngs, norm: str = 'none',
-               dropout_rate: float = 0.0, width: int = 2048, *,
-               image_shape: tuple = (28, 28, 1), num_classes: int = 10) -> None:
+  def __init__(
+    self,
+    rngs: nnx.Rngs,
+    norm: str = 'none',
+    dropout_rate: float = 0.0,
+    width: int = 2048,
+    *,
+    image_shape: tuple = (28, 28, 1),
+    num_classes: int = 10,
+  ) -> None:
     pixels = math.prod(image_shape)
     layer = partial(nnx.Linear, use_bias=norm != 'batch', rngs=rngs)
     self.dense0, self.norm0 = layer(pixels, width), Norm(norm, width, rngs)

@@ -27,12 +27,18 @@ from support.settings import choose
 import tracing
 
 
-def create_model(config: ConfigDict, image_shape: tuple = (28, 28, 1),
-                 num_classes: int = 10) -> nnx.Module:
+def create_model(
+  config: ConfigDict, image_shape: tuple = (28, 28, 1), num_classes: int = 10
+) -> nnx.Module:
   """Returns an NNX model. `choose` picks the option that the config names."""
   model = choose(config, 'model', cnn=models.CNN, mlp=models.MLP)
-  return model(nnx.Rngs(config.seed), config.norm, config.dropout_rate,
-               image_shape=image_shape, num_classes=num_classes)
+  return model(
+    nnx.Rngs(config.seed),
+    config.norm,
+    config.dropout_rate,
+    image_shape=image_shape,
+    num_classes=num_classes,
+  )
 
 
 def loss_fn(model: nnx.Module, batch: Batch) -> tuple:
@@ -44,7 +50,8 @@ def loss_fn(model: nnx.Module, batch: Batch) -> tuple:
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
   assert losses.shape == mask.shape  # Or they would broadcast, in silence.
   accuracy = metrics.Accuracy.from_model_output(
-      logits=logits, labels=labels, mask=mask)
+    logits=logits, labels=labels, mask=mask
+  )
   return losses.sum(where=mask), mask.sum(), accuracy
 
 
@@ -66,7 +73,8 @@ def micro_step(model: nnx.Module, batch: Batch) -> tuple:
 # *Donating* the model and the optimizer lets new arrays overwrite the old.
 @nnx.jit(donate_argnums=(0, 1))
 def scan_update(
-    model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch) -> dict:
+  model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch
+) -> dict:
   """The first way: one compiled call loops over the k micro-batches."""
   # A compiled loop can't change an object made outside it. So split the model
   # into its structure, its weights, and the rest (`...`). That rest, `state`,
@@ -93,16 +101,22 @@ def scan_update(
 
 
 def multisteps_update(
-    model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch) -> dict:
+  model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch
+) -> dict:
   """The second way: k compiled calls. `optax.MultiSteps` holds the sum."""
   count = micro_batches['mask'].sum(dtype=float)  # Count, as `loss_fn` does.
-  return stack([multisteps_turn(model, optimizer, batch, count)
-                for batch in input_pipeline.unstack(micro_batches)])
+  return stack(
+    [
+      multisteps_turn(model, optimizer, batch, count)
+      for batch in input_pipeline.unstack(micro_batches)
+    ]
+  )
 
 
 @nnx.jit(donate_argnums=(0, 1))
-def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch,
-                    count: jax.Array) -> dict:
+def multisteps_turn(
+  model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch, count: jax.Array
+) -> dict:
   """An ordinary training step, but only every k-th call moves the weights."""
   grads, record = micro_step(model, batch)
   held = optimizer.opt_state  # MultiSteps' sum and counters: a live view.
@@ -110,12 +124,16 @@ def multisteps_turn(model: nnx.Module, optimizer: nnx.Optimizer, batch: Batch,
   # MultiSteps runs the optimizer as soon as it has the sum, so we divide first:
   # a / count + b / count is (a + b) / count.
   optimizer.update(model, divide(grads, count, like=grads))  # Divide, and sum.
-  return record | {'divisor': count, 'mini_step': held.mini_step[...],
-                   'gradient_step': held.gradient_step[...]}
+  return record | {
+    'divisor': count,
+    'mini_step': held.mini_step[...],
+    'gradient_step': held.gradient_step[...],
+  }
 
 
 def loop_update(
-    model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch) -> dict:
+  model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch
+) -> dict:
   """To compare with: a loop in Python, as people write it in PyTorch."""
   accumulator = optax.tree.zeros_like(nnx.state(model, nnx.Param), float)
   records = []
@@ -134,8 +152,9 @@ def loop_turn(model: nnx.Module, accumulator: Any, batch: Batch) -> tuple:
 
 
 @nnx.jit(donate_argnums=(0, 1))
-def loop_end(model: nnx.Module, optimizer: nnx.Optimizer, accumulator: Any,
-             counts: list) -> None:
+def loop_end(
+  model: nnx.Module, optimizer: nnx.Optimizer, accumulator: Any, counts: list
+) -> None:
   count, weights = jnp.array(counts, float).sum(), nnx.state(model, nnx.Param)
   optimizer.update(model, divide(accumulator, count, weights))  # Divide.
 
@@ -155,26 +174,37 @@ def stack(records: list[dict]) -> dict:
 def strategies(tx: optax.GradientTransformation, k: int) -> dict[str, tuple]:
   """The switch's settings: an update function, and Optax's optimizer, `tx`."""
   # By default MultiSteps divides by k, which is wrong if the counts differ.
-  summing = optax.MultiSteps(tx, k, use_grad_mean=False,
-                             accumulator_dtype=float)
-  return {'scan': (scan_update, tx),
-          'multisteps': (multisteps_update, summing),
-          'loop': (loop_update, tx),
-          'none': (scan_update, tx)}  # `settings.check` sets k to 1 for this.
+  summing = optax.MultiSteps(
+    tx, k, use_grad_mean=False, accumulator_dtype=float
+  )
+  return {
+    'scan': (scan_update, tx),
+    'multisteps': (multisteps_update, summing),
+    'loop': (loop_update, tx),
+    'none': (scan_update, tx),
+  }  # `settings.check` sets k to 1 for this.
 
 
 def create_optimizer(config: ConfigDict, updates_per_epoch: int) -> tuple:
   """Returns the optimizer and its schedule, which see one mean per update."""
   rate, updates = config.learning_rate, config.num_epochs * updates_per_epoch
   schedule = choose(
-      config, 'schedule', constant=optax.constant_schedule(rate),
-      cosine=optax.warmup_cosine_decay_schedule(
-          rate / 10, rate, warmup_steps=updates // 5, decay_steps=updates))
+    config,
+    'schedule',
+    constant=optax.constant_schedule(rate),
+    cosine=optax.warmup_cosine_decay_schedule(
+      rate / 10, rate, warmup_steps=updates // 5, decay_steps=updates
+    ),
+  )
   tx = choose(
-      config, 'optimizer',
-      sgd=optax.chain(optax.add_decayed_weights(config.weight_decay),
-                      optax.sgd(schedule, config.momentum or None)),
-      adamw=optax.adamw(schedule, weight_decay=config.weight_decay))
+    config,
+    'optimizer',
+    sgd=optax.chain(
+      optax.add_decayed_weights(config.weight_decay),
+      optax.sgd(schedule, config.momentum or None),
+    ),
+    adamw=optax.adamw(schedule, weight_decay=config.weight_decay),
+  )
   if config.clip_norm:
     tx = optax.chain(optax.clip_by_global_norm(config.clip_norm), tx)
   return tx, schedule
@@ -184,8 +214,12 @@ def evaluate(model: nnx.Module, data: input_pipeline.Split, rows: int) -> dict:
   """Scores a micro-batch at a time, or it would need the memory just saved."""
   model = nnx.clone(model)
   model.eval()
-  return runs.means([jax.jit(score)(model, batch)[1]
-                     for batch in input_pipeline.batches(data, rows)])
+  return runs.means(
+    [
+      jax.jit(score)(model, batch)[1]
+      for batch in input_pipeline.batches(data, rows)
+    ]
+  )
 
 
 def train_and_evaluate(config: ConfigDict, workdir: str) -> nnx.Module:
@@ -207,7 +241,8 @@ def train_and_evaluate(config: ConfigDict, workdir: str) -> nnx.Module:
     while True:  # A resumed run may start, and any may stop, within an epoch.
       epoch, done = divmod(run.updates, per_epoch)
       for superbatch in input_pipeline.batches(
-          train_set, config.batch_size, seed=(config.seed, epoch), start=done):
+        train_set, config.batch_size, seed=(config.seed, epoch), start=done
+      ):
         if run.should_stop():
           break
         micro_batches = input_pipeline.cut(superbatch, k)

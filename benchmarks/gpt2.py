@@ -12,11 +12,13 @@ WORDS = 1024  # In the small models.
 class Block(nnx.Module):
   """With a `rank`, its two wide layers have LoRA adapters."""
 
-  def __init__(self, width: int, heads: int, rank: int = 0,
-               **options: Any) -> None:
+  def __init__(
+    self, width: int, heads: int, rank: int = 0, **options: Any
+  ) -> None:
     self.norm1 = nnx.LayerNorm(width, **options)
     self.attention = nnx.MultiHeadAttention(
-        heads, width, decode=False, keep_rngs=False, **options)
+      heads, width, decode=False, keep_rngs=False, **options
+    )
     self.norm2 = nnx.LayerNorm(width, **options)
     layer = nnx.LoRALinear if rank else nnx.Linear
     if rank:
@@ -38,18 +40,28 @@ class Stack(nnx.Module):
   def __call__(self, x: jax.Array) -> jax.Array:
     layer = nnx.remat(Block.__call__)
     return nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(
-        self.blocks, x)
+      self.blocks, x
+    )
 
 
-def small(width: int, heads: int, depth: int, rank: int = 0,
-          stacked: bool = False, dtype: Any = None) -> nnx.Module:
+def small(
+  width: int,
+  heads: int,
+  depth: int,
+  rank: int = 0,
+  stacked: bool = False,
+  dtype: Any = None,
+) -> nnx.Module:
   """Returns a model from tokens to logits, which computes in `dtype`."""
   options: dict[str, Any] = {'dtype': dtype, 'rngs': nnx.Rngs(0)}
   blocks: list[Any] = [
-      Block(width, heads, rank, **options) for _ in range(depth)]
-  return nnx.Sequential(nnx.Embed(WORDS, width, **options),
-                        *([Stack(blocks)] if stacked else blocks),
-                        nnx.Linear(width, WORDS, **options))
+    Block(width, heads, rank, **options) for _ in range(depth)
+  ]
+  return nnx.Sequential(
+    nnx.Embed(WORDS, width, **options),
+    *([Stack(blocks)] if stacked else blocks),
+    nnx.Linear(width, WORDS, **options),
+  )
 
 
 class GPT2(nnx.Module):
@@ -62,5 +74,5 @@ class GPT2(nnx.Module):
     self.norm = nnx.LayerNorm(768, rngs=rngs)
 
   def __call__(self, tokens: jax.Array) -> jax.Array:
-    x = self.embed(tokens) + self.positions.embedding[None, :tokens.shape[1]]
+    x = self.embed(tokens) + self.positions.embedding[None, : tokens.shape[1]]
     return self.norm(self.blocks(x))

@@ -20,8 +20,10 @@ def machine() -> str:
     name = ' '.join(re.findall(r'model name\s*: (.*)', info)[:1]) or name
     for flag, bits in _VECTOR_BITS.items():
       width = f'{bits}-bit' if flag in info.split() else width
-  return (f'{os.cpu_count()} cores of {name}, with {width} vectors; JAX '
-          f'{jax.__version__}')
+  return (
+    f'{os.cpu_count()} cores of {name}, with {width} vectors; JAX '
+    f'{jax.__version__}'
+  )
 
 
 def ratio(a: ArrayLike, b: ArrayLike) -> str:

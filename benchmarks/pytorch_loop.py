@@ -14,9 +14,16 @@ def create(images: np.ndarray, labels: np.ndarray) -> Callable:
   torch: Any = importlib.import_module('torch')
   nn, channels_last = torch.nn, torch.channels_last
   model = nn.Sequential(
-      nn.Conv2d(1, 32, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2),
-      nn.Conv2d(32, 64, 3, padding=1), nn.ReLU(), nn.AvgPool2d(2), nn.Flatten(),
-      nn.Linear(3136, 256), nn.ReLU(), nn.Linear(256, 10),
+    nn.Conv2d(1, 32, 3, padding=1),
+    nn.ReLU(),
+    nn.AvgPool2d(2),
+    nn.Conv2d(32, 64, 3, padding=1),
+    nn.ReLU(),
+    nn.AvgPool2d(2),
+    nn.Flatten(),
+    nn.Linear(3136, 256),
+    nn.ReLU(),
+    nn.Linear(256, 10),
   ).to(memory_format=channels_last)
   optimizer = torch.optim.SGD(model.parameters(), 0.01, 0.9)
   x, y = torch.tensor(images), torch.tensor(labels).long()

@@ -1,6 +1,6 @@
 """Times what should be flat: long runs, and compiling.
 
-  python -m benchmarks.scaling
+python -m benchmarks.scaling
 """
 
 import os
@@ -24,9 +24,15 @@ def run(epochs: int) -> tuple[float, float]:
   """Returns examples/s, and peak resident MiB."""
   with tempfile.TemporaryDirectory() as workdir:
     process = subprocess.Popen(
-        [sys.executable, train.__file__.replace('train.py', 'main.py'),
-         '--config=quick', f'--config.num_epochs={epochs}',
-         f'--workdir={workdir}'], stdout=subprocess.DEVNULL)
+      [
+        sys.executable,
+        train.__file__.replace('train.py', 'main.py'),
+        '--config=quick',
+        f'--config.num_epochs={epochs}',
+        f'--workdir={workdir}',
+      ],
+      stdout=subprocess.DEVNULL,
+    )
     peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024  # Linux counts KiB.
     lines = workdirs.read_log(pathlib.Path(workdir), 'metrics')
     rate = statistics.median(line['examples_per_second'] for _, line in lines)
@@ -42,17 +48,21 @@ def compile_seconds(k: int) -> float:
   jax.clear_caches()
   start = time.perf_counter()
   train.scan_update.lower(
-      model, optimizer, input_pipeline.cut(batch, k)).compile()
+    model, optimizer, input_pipeline.cut(batch, k)
+  ).compile()
   return time.perf_counter() - start
 
 
 def main() -> None:
   for epochs in 2, 20, 2:
     rate, peak = run(epochs)
-    print(f'{epochs} epochs: {rate:,.0f} examples/s, '
-          f'{peak:,.0f} MiB resident at most')
+    print(
+      f'{epochs} epochs: {rate:,.0f} examples/s, '
+      f'{peak:,.0f} MiB resident at most'
+    )
   ratio = statistics.median(
-      compile_seconds(128) / compile_seconds(2) for _ in range(5))
+    compile_seconds(128) / compile_seconds(2) for _ in range(5)
+  )
   print(f'Compiling the scan for k = 128 takes {ratio:.2f} times as long as 2')
 
 

@@ -1,6 +1,6 @@
 """Times the strategies against a PyTorch loop, in turns: batch 128, k = 4.
 
-  python -m benchmarks.speed [--rounds=N]
+python -m benchmarks.speed [--rounds=N]
 """
 
 import argparse
@@ -97,19 +97,24 @@ def race(folder: pathlib.Path, rounds: int) -> dict[str, np.ndarray]:
   dataset = str(folder / 'data.npz')
   np.savez(dataset, x_train=x, y_train=y, x_test=x[:1], y_test=y[:1])
   variants: dict[str, dict[str, Any]] = {
-      **{name: {'accumulation': name} for name in STRATEGIES},
-      'scan, all traced': {'trace_every': 1}}
+    **{name: {'accumulation': name} for name in STRATEGIES},
+    'scan, all traced': {'trace_every': 1},
+  }
   turns = {
-      name: timed(Trainer(folder / name, rounds + 3, dataset=dataset,
-                          **overrides).turn, EXAMPLES)
-      for name, overrides in variants.items()}
+    name: timed(
+      Trainer(folder / name, rounds + 3, dataset=dataset, **overrides).turn,
+      EXAMPLES,
+    )
+    for name, overrides in variants.items()
+  }
   for name in 'loop', 'scan':
     turns[f'{name}, stock convolution'] = stock(sample, name)
   if importlib.util.find_spec('torch'):
     turns['PyTorch loop'] = timed(pytorch_loop.create(x, y), EXAMPLES)
   a, square = jax.numpy.ones((2048, 2048)), jax.jit(lambda a: a @ a)
   turns['matmul ceiling'] = timed(
-      lambda: square(a), 2 * 2048**3 / FLOP_PER_EXAMPLE)
+    lambda: square(a), 2 * 2048**3 / FLOP_PER_EXAMPLE
+  )
 
   rates: dict[str, list[float]] = {name: [] for name in turns}
   for i in range(rounds + 1):  # The first round compiles.
@@ -124,10 +129,10 @@ def main() -> None:
   parser.add_argument('--rounds', type=int, default=15)
   rounds = parser.parse_args().rounds
   with (
-      tempfile.TemporaryDirectory() as folder,
-      mock.patch.object(train, 'evaluate', pause),
-      mock.patch.object(checkpoints, 'save'),
-      contextlib.redirect_stdout(io.StringIO()),
+    tempfile.TemporaryDirectory() as folder,
+    mock.patch.object(train, 'evaluate', pause),
+    mock.patch.object(checkpoints, 'save'),
+    contextlib.redirect_stdout(io.StringIO()),
   ):
     rates = race(pathlib.Path(folder), rounds)
 
@@ -138,10 +143,21 @@ def main() -> None:
   if 'PyTorch loop' not in rates:
     print(f'No {bases.pop(0)}: pip install -r benchmarks/requirements.txt')
   print(f'{pairs.machine()}\nMedians (quartiles) of {rounds} paired ratios')
-  print(tables.grid([
-      ['', 'examples/s', *(f'/ {base}' for base in bases)],
-      *([name, f'{np.median(rates[name]):,.0f}',
-         *(ratio(name, base) for base in bases)] for name in rates)]))
+  print(
+    tables.grid(
+      [
+        ['', 'examples/s', *(f'/ {base}' for base in bases)],
+        *(
+          [
+            name,
+            f'{np.median(rates[name]):,.0f}',
+            *(ratio(name, base) for base in bases),
+          ]
+          for name in rates
+        ),
+      ]
+    )
+  )
   print('scan / multisteps:', ratio('scan', 'multisteps'))
 
 

@@ -21,8 +21,11 @@ ADAMW = optax.adamw(1e-4)
 
 def images(rows: int) -> tuple:
   rng = np.random.default_rng(0)
-  return (rng.random((rows, 28, 28, 1), np.float32),
-          rng.integers(10, size=rows), np.ones(rows, bool))
+  return (
+    rng.random((rows, 28, 28, 1), np.float32),
+    rng.integers(10, size=rows),
+    np.ones(rows, bool),
+  )
 
 
 def text(rows: int, length: int) -> tuple:
@@ -35,7 +38,8 @@ def text(rows: int, length: int) -> tuple:
 def loss_fn(model: Any, batch: tuple) -> tuple:
   x, labels, mask = batch
   losses = optax.softmax_cross_entropy_with_integer_labels(
-      model(x).astype(jnp.float32), labels)
+    model(x).astype(jnp.float32), labels
+  )
   return losses.sum(where=mask), mask.sum(), ()
 
 
@@ -50,8 +54,13 @@ def scan(k: int, **options: Any) -> Callable:
   return lambda model, batch: accumulate(model, batch)[1]
 
 
-def build(model: Any, tx: Any, gradient: Callable = whole, donate: bool = True,
-          wrt: Any = nnx.Param) -> tuple[Callable, Callable]:
+def build(
+  model: Any,
+  tx: Any,
+  gradient: Callable = whole,
+  donate: bool = True,
+  wrt: Any = nnx.Param,
+) -> tuple[Callable, Callable]:
   """Returns a jitted step, and a function that makes its first state."""
   parts: Any = nnx.split(model, wrt, ...)
   graphdef, weights, frozen = parts
@@ -68,8 +77,9 @@ def build(model: Any, tx: Any, gradient: Callable = whole, donate: bool = True,
   return jax.jit(step, donate_argnums=0 if donate else ()), start
 
 
-def peak(device: str, model: Any, batch: tuple, *how: Any,
-         **options: Any) -> float:
+def peak(
+  device: str, model: Any, batch: tuple, *how: Any, **options: Any
+) -> float:
   """Returns XLA's peak in MiB for a step from `build`."""
   step, start = build(model, *how, **options)
   gpu = None if device == 'cpu' else device
@@ -95,8 +105,9 @@ def devices(*names: str) -> list[str]:
   return [*names, 'cpu']
 
 
-def race(steps: dict[str, tuple], batch: tuple, rounds: int,
-         calls: int = 1) -> dict[str, list[float]]:
+def race(
+  steps: dict[str, tuple], batch: tuple, rounds: int, calls: int = 1
+) -> dict[str, list[float]]:
   """Returns calls per second in each round. Each round has a new order."""
   states = {name: start() for name, (_, start) in steps.items()}
   rates: dict[str, list[float]] = {name: [] for name in steps}

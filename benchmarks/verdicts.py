@@ -23,11 +23,19 @@ import gradaccum
 SEEDS = range(7000, 7060)
 MICRO_BATCH_SIZE, K, SENTENCES, TOKENS = 4, 4, 54, 8
 WORDS, WIDTH = 24, 16
-LAYERS = {'query': (WIDTH, WIDTH), 'key': (WIDTH, WIDTH),
-          'value': (WIDTH, WIDTH), 'up': (WIDTH, 2 * WIDTH),
-          'down': (2 * WIDTH, WIDTH), 'head': (WIDTH, WORDS)}
-OPTIMIZERS = {'SGD': optax.sgd(0.1), 'AdamW': optax.adamw(1e-3),
-              'Muon': optax.contrib.muon(1e-2)}
+LAYERS = {
+  'query': (WIDTH, WIDTH),
+  'key': (WIDTH, WIDTH),
+  'value': (WIDTH, WIDTH),
+  'up': (WIDTH, 2 * WIDTH),
+  'down': (2 * WIDTH, WIDTH),
+  'head': (WIDTH, WORDS),
+}
+OPTIMIZERS = {
+  'SGD': optax.sgd(0.1),
+  'AdamW': optax.adamw(1e-3),
+  'Muon': optax.contrib.muon(1e-2),
+}
 RIGHT = ['right', 'value_and_grad']
 BROKEN = ['mean of means', 'never divided', 'last only', 'remainder dropped']
 
@@ -37,11 +45,13 @@ def draw(seed: int) -> tuple[dict, dict]:
   rng = np.random.default_rng(seed)
   weights = {'embedding': rng.normal(size=(WORDS, WIDTH))}
   for name, shape in LAYERS.items():
-    weights[name] = rng.normal(size=shape) / shape[0]**0.5
+    weights[name] = rng.normal(size=shape) / shape[0] ** 0.5
     weights[f'{name} bias'] = np.zeros(shape[1])
   lengths = rng.integers(1, TOKENS + 1, (SENTENCES, 1))
-  data = {'tokens': rng.integers(WORDS, size=(SENTENCES, TOKENS + 1)),
-          'mask': np.arange(TOKENS) < lengths}
+  data = {
+    'tokens': rng.integers(WORDS, size=(SENTENCES, TOKENS + 1)),
+    'mask': np.arange(TOKENS) < lengths,
+  }
   return jax.tree.map(jnp.float32, weights), data
 
 
@@ -59,13 +69,14 @@ def loss_fn(weights: dict, batch: dict, dtype: str) -> tuple:
   x += dense('down', jax.nn.relu(dense('up', jax.nn.standardize(x))))
   logits = dense('head', jax.nn.standardize(x)).astype('float32')
   losses = optax.softmax_cross_entropy_with_integer_labels(
-      logits, batch['tokens'][:, 1:])
+    logits, batch['tokens'][:, 1:]
+  )
   return losses.sum(where=batch['mask']), batch['mask'].sum(), ()
 
 
 @functools.partial(jax.jit, static_argnames='dtype')
 def flat_gradient(
-    weights: dict, batch: dict, divisor: float, dtype: str
+  weights: dict, batch: dict, divisor: float, dtype: str
 ) -> jax.Array:
   grads = jax.grad(lambda w: loss_fn(w, batch, dtype)[0] / divisor)(weights)
   return flatten_util.ravel_pytree(grads)[0]
@@ -91,12 +102,14 @@ def apply(weights: dict, state: Any, grads: dict, optimizer: str) -> tuple:
 
 
 def batches(data: dict, size: int) -> list[dict]:
-  return [{name: x[i:i + size] for name, x in data.items()}
-          for i in range(0, len(data['mask']), size)]
+  return [
+    {name: x[i : i + size] for name, x in data.items()}
+    for i in range(0, len(data['mask']), size)
+  ]
 
 
 def gradient(
-    loop: str, dtype: str, weights: dict, superbatch: dict, size: int, k: int
+  loop: str, dtype: str, weights: dict, superbatch: dict, size: int, k: int
 ) -> dict:
   """Accumulates over micro-batches of `size`, with the loop's mistake."""
   if loop == 'value_and_grad':  # A short superbatch is padded.
@@ -106,11 +119,17 @@ def gradient(
 
   pieces = batches(superbatch, size)
   counts = np.array([x['mask'].sum() for x in pieces], 'float32')
-  means = np.array([flat_gradient(weights, x, count, dtype)
-                    for x, count in zip(pieces, counts, strict=True)])
-  shares = {'mean of means': np.ones_like(counts) / len(counts),
-            'never divided': np.ones_like(counts),
-            'last only': np.eye(len(counts), dtype='float32')[-1] / len(counts)}
+  means = np.array(
+    [
+      flat_gradient(weights, x, count, dtype)
+      for x, count in zip(pieces, counts, strict=True)
+    ]
+  )
+  shares = {
+    'mean of means': np.ones_like(counts) / len(counts),
+    'never divided': np.ones_like(counts),
+    'last only': np.eye(len(counts), dtype='float32')[-1] / len(counts),
+  }
   return shaped_like(weights, shares.get(loop, counts / counts.sum()) @ means)
 
 
@@ -141,7 +160,8 @@ def check_training(optimizer: str, loop: str, dtype: str, seed: int) -> Any:
 
 def tally(judge: Callable, loop: str, dtype: str) -> str:
   words = collections.Counter(
-      judge(loop, dtype, seed).text.split(':')[0] for seed in SEEDS)
+    judge(loop, dtype, seed).text.split(':')[0] for seed in SEEDS
+  )
   return '/'.join(str(words[x]) for x in ('Pass', "Can't tell", 'Fail'))
 
 

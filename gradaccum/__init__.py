@@ -15,10 +15,16 @@ if TYPE_CHECKING:
   from gradaccum.measure.watch import watch as watch
   from gradaccum.multisteps import MultiSteps as MultiSteps
 
-_HOMES = {'MultiSteps': 'multisteps', 'value_and_grad': 'gradient',
-          'check': 'checks.update', 'check_training': 'checks.training',
-          'footprint': 'measure.footprint', 'plan': 'measure.plan',
-          'watch': 'measure.watch', 'quick_conv': 'conv'}
+_HOMES = {
+  'MultiSteps': 'multisteps',
+  'value_and_grad': 'gradient',
+  'check': 'checks.update',
+  'check_training': 'checks.training',
+  'footprint': 'measure.footprint',
+  'plan': 'measure.plan',
+  'watch': 'measure.watch',
+  'quick_conv': 'conv',
+}
 __all__ = list(_HOMES)
 
 old_jax.guard()

@@ -15,8 +15,10 @@ import optax
 from gradaccum.measure import plots, room
 from gradaccum.measure.tables import grid, mib, prose
 
-_SWEEPS = {'batch': 'The batch fixed, k rising',
-           'micro_batch': 'The micro-batch fixed, k rising'}
+_SWEEPS = {
+  'batch': 'The batch fixed, k rising',
+  'micro_batch': 'The micro-batch fixed, k rising',
+}
 _ROUNDS = 7
 _SECONDS_PER_TURN = 0.05
 _ROUNDING = 1e-5  # One update in float32 leaves about 1e-7 in a weight.
@@ -29,8 +31,11 @@ class _Trial:
     self.strategy = lambda tx: train.strategies(tx, k)[name]
     self.batches = train.input_pipeline.cut(sizes.batch, k)
     parts = sizes.of(name, k)  # NaN where the compiler refuses the step.
-    self.row = {'accumulation': name, 'batch_size': sizes.config.batch_size,
-                'max_param_diff': None}
+    self.row = {
+      'accumulation': name,
+      'batch_size': sizes.config.batch_size,
+      'max_param_diff': None,
+    }
     self.row |= {part: None if np.isnan(x) else x for part, x in parts.items()}
     self.skipped = [] if parts['peak'] <= sizes.room else ['too large']
     self.rates: list[float] = []
@@ -72,8 +77,11 @@ def sweep(config: Any, workdir: Any, train: Any) -> list[dict[str, Any]]:
   cases = list(_cases(config.batch_size, k, names))
 
   with train.workdirs.lock(workdir) as path:
-    print(f'Comparing the strategies under {config.optimizer}, on '
-          f'{jax.device_count()} x {jax.devices()[0].device_kind}.', flush=True)
+    print(
+      f'Comparing the strategies under {config.optimizer}, on '
+      f'{jax.device_count()} x {jax.devices()[0].device_kind}.',
+      flush=True,
+    )
     trials, references = {}, dict[int, Any]()
     for name, size, own_k in dict.fromkeys(key for *_, key in cases):
       config.batch_size = size
@@ -91,30 +99,41 @@ def sweep(config: Any, workdir: Any, train: Any) -> list[dict[str, Any]]:
       rate = None if trial.skipped else float(np.median(trial.rates))
       trial.row.update(fits=not trial.skipped, examples_per_second=rate)
 
-    rows = [{'sweep': sweep, 'accum_steps': x, **trials[key].row}
-            for sweep, x, key in cases]
+    rows = [
+      {'sweep': sweep, 'accum_steps': x, **trials[key].row}
+      for sweep, x, key in cases
+    ]
     train.workdirs.move_aside(path, ('compare.json', 'compare.png'))
     (path / 'compare.json').write_text(json.dumps(rows, indent=2))
     _draw(rows).savefig(path / 'compare.png')
-  causes = [text for kind, text in train.tracing.CAUSES.items()
-            if nnx.state(model, kind)] or [train.tracing.OTHER_CAUSES]
+  causes = [
+    text
+    for kind, text in train.tracing.CAUSES.items()
+    if nnx.state(model, kind)
+  ] or [train.tracing.OTHER_CAUSES]
   print(f'\n{_describe(rows, k, causes)}\nThe files are in {path}')
   return rows
 
 
 def _nearest_k(size: int, wanted: int) -> int:
   rows = size // jax.device_count()
-  return min((k for k in range(1, rows + 1) if rows % k == 0),
-             key=lambda k: abs(k - wanted))
+  return min(
+    (k for k in range(1, rows + 1) if rows % k == 0),
+    key=lambda k: abs(k - wanted),
+  )
 
 
 def _cases(size: int, own: int, names: Sequence[str]) -> Iterator[tuple]:
   """Yields the sweep, k, and the trial's strategy, batch size and own k."""
   small, large = _nearest_k(size, 4), _nearest_k(size, 16)
-  points = [('batch', size, k) for k in sorted(
-      {1, own, large if own <= small else small})]
-  points += [('micro_batch', size // own * k, k) for k in sorted(
-      {1, 2, own, 8 if own <= 4 else own})]
+  points = [
+    ('batch', size, k)
+    for k in sorted({1, own, large if own <= small else small})
+  ]
+  points += [
+    ('micro_batch', size // own * k, k)
+    for k in sorted({1, 2, own, 8 if own <= 4 else own})
+  ]
   for sweep, size, k in points:
     for name in names:
       if name != 'none' or k == 1 or sweep == 'micro_batch':
@@ -124,19 +143,35 @@ def _cases(size: int, own: int, names: Sequence[str]) -> Iterator[tuple]:
 def _describe(rows: plots.Rows, k: int, causes: Sequence[str]) -> str:
   """Shows the strategies at the config's k, and says whether any saves."""
   whole, *others = [row for row in rows if row['sweep'] == 'batch']
-  cells: list[list[object]] = [[
-      'strategy', 'k', 'accumulator', 'temporaries', 'peak', 'examples/s',
-      'weight diff']]
+  cells: list[list[object]] = [
+    [
+      'strategy',
+      'k',
+      'accumulator',
+      'temporaries',
+      'peak',
+      'examples/s',
+      'weight diff',
+    ]
+  ]
   for row in whole, *(row for row in others if row['accum_steps'] == k):
     diff, rate = row['max_param_diff'], row['examples_per_second']
     sizes = (mib(row[x]) for x in ('accumulator', 'temporaries', 'peak'))
-    cells.append([row['accumulation'], row['accum_steps'], *sizes,
-                  f'{rate:,.0f}' if row['fits'] else "won't fit",
-                  'unavailable' if diff is None else f'{diff:.1e}'])
+    cells.append(
+      [
+        row['accumulation'],
+        row['accum_steps'],
+        *sizes,
+        f'{rate:,.0f}' if row['fits'] else "won't fit",
+        'unavailable' if diff is None else f'{diff:.1e}',
+      ]
+    )
 
-  note = ("Memory is XLA's estimate for this device. \"weight diff\" is the "
-          'largest difference from `none`, the whole batch, after one SGD '
-          'update. compare.png and compare.json have more values of k.')
+  note = (
+    'Memory is XLA\'s estimate for this device. "weight diff" is the '
+    'largest difference from `none`, the whole batch, after one SGD '
+    'update. compare.png and compare.json have more values of k.'
+  )
   if max(row['max_param_diff'] or 0 for row in rows) > _ROUNDING:
     note += f' What could explain the larger differences: {"; ".join(causes)}.'
     if jax.default_backend() != 'cpu':
@@ -144,8 +179,10 @@ def _describe(rows: plots.Rows, k: int, causes: Sequence[str]) -> str:
   if split := [row for row in others if row['accum_steps'] > 1 and row['peak']]:
     best = min(split, key=lambda row: row['peak'])
     verb = 'saves' if best['peak'] < (whole['peak'] or np.inf) else 'costs'
-    note += (f' Accumulation {verb} memory here: at best {mib(best["peak"])}, '
-             f'for {best["accumulation"]} at k = {best["accum_steps"]}.')
+    note += (
+      f' Accumulation {verb} memory here: at best {mib(best["peak"])}, '
+      f'for {best["accumulation"]} at k = {best["accum_steps"]}.'
+    )
   return f'{grid(cells)}\n{prose(note)}'
 
 
@@ -167,8 +204,9 @@ def _draw(rows: plots.Rows) -> Figure:
       axes.set(xscale='log', xlabel='k (micro-batches per update)', ylim=0)
       axes.set_xticks(ks, map(str, ks))
       axes.minorticks_off()
-    plots.stack(parts, {
-        f'{x["accumulation"]}, k = {x["accum_steps"]}': x for x in chosen})
+    plots.stack(
+      parts, {f'{x["accumulation"]}, k = {x["accum_steps"]}': x for x in chosen}
+    )
     parts.tick_params(axis='y', labelsize=8)
   panels[0, 0].legend()
   plots.legend(figure, panels[1, 0])

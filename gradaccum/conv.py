@@ -22,19 +22,34 @@ _FOR_KERNEL = 'C*N', 'I*O', '*NC'
 
 
 def quick_conv(
-    lhs: jax.Array, rhs: jax.Array, window_strides: Sequence[int], padding: Any,
-    lhs_dilation: Sequence[int] | None = None,
-    rhs_dilation: Sequence[int] | None = None, dimension_numbers: Any = None,
-    *args: Any, **options: Any) -> jax.Array:
+  lhs: jax.Array,
+  rhs: jax.Array,
+  window_strides: Sequence[int],
+  padding: Any,
+  lhs_dilation: Sequence[int] | None = None,
+  rhs_dilation: Sequence[int] | None = None,
+  dimension_numbers: Any = None,
+  *args: Any,
+  **options: Any,
+) -> jax.Array:
   """Stands in for `lax.conv_general_dilated`, and takes the same arguments.
 
   Use it as `nnx.Conv(..., conv_general_dilated=quick_conv)`. Accelerators run
   the stock operation.
   """
+
   def conv(layout: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
     return lax.conv_general_dilated(
-        x, kernel, window_strides, padding, lhs_dilation, rhs_dilation, layout,
-        *args, **options)
+      x,
+      kernel,
+      window_strides,
+      padding,
+      lhs_dilation,
+      rhs_dilation,
+      layout,
+      *args,
+      **options,
+    )
 
   given = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
   stock = functools.partial(conv, given)
@@ -59,12 +74,18 @@ def quick_conv(
   return quick(lhs, rhs)
 
 
-def _rearranged(conv: Callable, given: Any, layouts: Sequence[str],
-                x: jax.Array, kernel: jax.Array) -> jax.Array:
+def _rearranged(
+  conv: Callable,
+  given: Any,
+  layouts: Sequence[str],
+  x: jax.Array,
+  kernel: jax.Array,
+) -> jax.Array:
   """Convolves in `layouts`; the operands and result have the `given` ones."""
-  space = '0123456789'[:x.ndim - 2]
+  space = '0123456789'[: x.ndim - 2]
   wanted = lax.conv_dimension_numbers(
-      x.shape, kernel.shape, tuple(s.replace('*', space) for s in layouts))
+    x.shape, kernel.shape, tuple(s.replace('*', space) for s in layouts)
+  )
 
   def move(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> Any:
     return lax.transpose(array, tuple(old[i] for i in np.argsort(new)))
@@ -72,6 +93,7 @@ def _rearranged(conv: Callable, given: Any, layouts: Sequence[str],
   # The barriers keep XLA from folding the transposes back into the convolution.
   x = lax.optimization_barrier(move(x, given.lhs_spec, wanted.lhs_spec))
   kernel = lax.optimization_barrier(
-      move(kernel, given.rhs_spec, wanted.rhs_spec))
+    move(kernel, given.rhs_spec, wanted.rhs_spec)
+  )
   y = lax.optimization_barrier(conv(wanted, x, kernel))
   return move(y, wanted.out_spec, given.out_spec)

@@ -15,22 +15,34 @@ import numpy as np
 
 MAX_BYTES = 2**30  # For one array. MNIST's largest has 47 million.
 # Keras's name for each array, and how its IDX file's name starts.
-NAMES = {'x_train': 'train-images', 'y_train': 'train-labels',
-         'x_test': 't10k-images', 'y_test': 't10k-labels'}
+NAMES = {
+  'x_train': 'train-images',
+  'y_train': 'train-labels',
+  'x_test': 't10k-images',
+  'y_test': 't10k-labels',
+}
 # A name ends in a kind (x or y) and a split, in either order. Their synonyms:
 _WORDS = {'images': 'x', 'imgs': 'x', 'labels': 'y', 't10k': 'test'}
 _IDX_ENDING = r'[-_.]idx\d[-_.]ubyte(?:\.gz)?'
 _IDX_TYPES = {8: 'u1', 9: 'i1', 11: '>i2', 12: '>i4', 13: '>f4', 14: '>f8'}
 _UNREADABLE = (
-    OSError, EOFError, MemoryError, ValueError, RuntimeError, struct.error,
-    zlib.error, zipfile.BadZipFile)
+  OSError,
+  EOFError,
+  MemoryError,
+  ValueError,
+  RuntimeError,
+  struct.error,
+  zlib.error,
+  zipfile.BadZipFile,
+)
 _MOST_CLASSES = 100_000
 _DIM = 64  # A quarter of white. scikit-learn's digits reach 16.
 _WHAT_WE_READ = (
-    'A data set is a folder of four IDX files, gzipped or not, or of four .npz '
-    f'files; or one .npz file with the numeric arrays {", ".join(NAMES)}. '
-    'Names like train_images work too. Unpack any other archive and name its '
-    'folder. To convert a table, see "Data" in docs/reference.md.')
+  'A data set is a folder of four IDX files, gzipped or not, or of four .npz '
+  f'files; or one .npz file with the numeric arrays {", ".join(NAMES)}. '
+  'Names like train_images work too. Unpack any other archive and name its '
+  'folder. To convert a table, see "Data" in docs/reference.md.'
+)
 Arrays = dict[str, np.ndarray]
 
 
@@ -43,9 +55,11 @@ def read(source: str, refusal: type[Exception] = ValueError) -> list[tuple]:
   except ValueError as error:
     raise refusal(error) from error
   if (brightest := arrays['x_train'].max()) < _DIM:
-    print(f'The pixels of {source} go from {stored["x_train"].min():g} to only '
-          f'{stored["x_train"].max():g}, which is {brightest / 255:.0%} of '
-          'white. Images so dim train badly: divide them by their maximum.')
+    print(
+      f'The pixels of {source} go from {stored["x_train"].min():g} to only '
+      f'{stored["x_train"].max():g}, which is {brightest / 255:.0%} of '
+      'white. Images so dim train badly: divide them by their maximum.'
+    )
   return [(arrays[f'x_{x}'], arrays[f'y_{x}']) for x in ('train', 'test')]
 
 
@@ -68,13 +82,16 @@ def read_folder(folder: pathlib.Path) -> Arrays:
   paths = sorted(path for path in folder.rglob('[!.]*') if path.is_file())
   for ending in _IDX_ENDING, rf'{_IDX_ENDING}|\.npz':
     stems = {
-        str(path): match[1] for path in paths
-        if (match := re.fullmatch(f'(.*)(?:{ending})', path.name.lower()))}
+      str(path): match[1]
+      for path in paths
+      if (match := re.fullmatch(f'(.*)(?:{ending})', path.name.lower()))
+    }
     if not (missing := _missing(stems.values())):
       return _gather(folder, stems, _read_file)
   raise ValueError(
-      f'{folder} has no file like {NAMES[missing[0]]}-idx?-ubyte[.gz] or '
-      f'{missing[0]}.npz. {_WHAT_WE_READ}')
+    f'{folder} has no file like {NAMES[missing[0]]}-idx?-ubyte[.gz] or '
+    f'{missing[0]}.npz. {_WHAT_WE_READ}'
+  )
 
 
 def _parse(stem: str) -> tuple[str, str]:
@@ -91,10 +108,12 @@ def _missing(stems: Iterable[str]) -> list[str]:
 
 def _gather(source: object, stems: dict[str, str], read: Callable) -> Arrays:
   """Reads each part. All must be of one data set, and copies must be equal."""
+
   def ambiguous(one: str, other: str) -> ValueError:
     return ValueError(
-        f'{one} and {other} belong to different data sets, so {source} is '
-        'ambiguous. Give each a folder or a file of its own, and name that.')
+      f'{one} and {other} belong to different data sets, so {source} is '
+      'ambiguous. Give each a folder or a file of its own, and name that.'
+    )
 
   data_set = {file: _parse(stem)[0] for file, stem in stems.items()}
   arrays, chosen = {}, []
@@ -166,36 +185,44 @@ def standardise(arrays: Arrays, source: str) -> Arrays:
     clean[x], scale = _pixels(_shaped(arrays[x], names[x]), names[x])
     clean[y] = _labels(arrays[y], names[y])
     if len(clean[x]) != len(clean[y]):
-      raise ValueError(f'{source}: {x} has {len(clean[x])} images but {y} has '
-                       f'{len(clean[y])} labels. Give each image one label.')
+      raise ValueError(
+        f'{source}: {x} has {len(clean[x])} images but {y} has '
+        f'{len(clean[y])} labels. Give each image one label.'
+      )
     if clean[x].any():  # Black images fit either range.
       scales.add(scale)
 
   if len(scales) > 1:
-    raise ValueError(f'{source}: one of x_train and x_test has pixels in 0..1, '
-                     'the other in 0..255. Scale them alike.')
+    raise ValueError(
+      f'{source}: one of x_train and x_test has pixels in 0..1, '
+      'the other in 0..255. Scale them alike.'
+    )
   train, test = clean['x_train'].shape[1:], clean['x_test'].shape[1:]
   if train != test:
-    raise ValueError(f'{source}: the images of x_train are {train}, but those '
-                     f'of x_test are {test}. Resize them alike.')
+    raise ValueError(
+      f'{source}: the images of x_train are {train}, but those '
+      f'of x_test are {test}. Resize them alike.'
+    )
   if len(classes := np.unique(clean['y_train'])) == 1:
     raise ValueError(
-        f'{source}: every training label is {classes[0]}, so there is nothing '
-        'to learn. If the data came from a table, the labels were probably '
-        'taken from the wrong column: some tables have them last. If it is '
-        'sorted by label, shuffle it before you split it.')
+      f'{source}: every training label is {classes[0]}, so there is nothing '
+      'to learn. If the data came from a table, the labels were probably '
+      'taken from the wrong column: some tables have them last. If it is '
+      'sorted by label, shuffle it before you split it.'
+    )
   return clean
 
 
 def _shaped(x: np.ndarray, name: str) -> np.ndarray:
   """Returns the images as `[n, height, width, channels]`."""
   shape = [n for n in x.shape[1:] if n != 1]
-  if len(shape) == 1 and math.isqrt(shape[0])**2 == shape[0]:
+  if len(shape) == 1 and math.isqrt(shape[0]) ** 2 == shape[0]:
     shape = [math.isqrt(shape[0])] * 2  # Flat and square.
   if len(shape) not in (2, 3) or not x.size:
     raise ValueError(
-        f'{name} has shape {x.shape}. It needs one or more images, as '
-        '[n, height, width] or [n, height, width, channels].')
+      f'{name} has shape {x.shape}. It needs one or more images, as '
+      '[n, height, width] or [n, height, width, channels].'
+    )
   x = x.reshape(len(x), *shape, *[1] * (3 - len(shape)))
   channels_first = x.shape[1] <= 4 < x.shape[3]  # As PyTorch has them.
   return np.moveaxis(x, 1, 3) if channels_first else x
@@ -211,12 +238,15 @@ def _pixels(x: np.ndarray, name: str) -> tuple[np.ndarray, int]:
   # Fractions up to 1.3, say, would be almost black if taken for 0..255.
   just_above_1 = scale == 1 and high < 16 and (x % 1).any()
   if low * scale <= -0.5 or high >= 255.5 or just_above_1:
-    raise ValueError(f'{name} has pixels from {low:g} to {high:g}. Scale them '
-                     'to 0..1 or 0..255.')
+    raise ValueError(
+      f'{name} has pixels from {low:g} to {high:g}. Scale them '
+      'to 0..1 or 0..255.'
+    )
   if 0 < high * scale < 1.5:
     raise ValueError(
-        f'{name} has no pixel above {high:.2g}, so its images would be black. '
-        'Were they divided by 255 twice? Scale them to 0..1 or 0..255.')
+      f'{name} has no pixel above {high:.2g}, so its images would be black. '
+      'Were they divided by 255 twice? Scale them to 0..1 or 0..255.'
+    )
   if x.dtype != np.uint8 or scale != 1:
     x = np.rint(x.astype(np.float32) * scale).astype(np.uint8)
   return x, scale
@@ -227,10 +257,14 @@ def _labels(y: np.ndarray, name: str) -> np.ndarray:
   if wide and np.isin(y, (0, 1)).all() and all(y.sum(1) == 1):
     y = y.argmax(1)
   if y.ndim == 0 or y.shape[1:] not in ((), (1,)):
-    raise ValueError(f'{name} has shape {y.shape}. Labels must be a list, a '
-                     'column, or one-hot rows with a single 1 each.')
+    raise ValueError(
+      f'{name} has shape {y.shape}. Labels must be a list, a '
+      'column, or one-hot rows with a single 1 each.'
+    )
   wrong = y[~np.isin(y, range(_MOST_CLASSES))]
   if wrong.size:
-    raise ValueError(f'{name} has the label {wrong[0]}, out of range. Labels '
-                     f'must be whole numbers from 0 to {_MOST_CLASSES - 1:,}.')
+    raise ValueError(
+      f'{name} has the label {wrong[0]}, out of range. Labels '
+      f'must be whole numbers from 0 to {_MOST_CLASSES - 1:,}.'
+    )
   return y.reshape(-1).astype(np.int32)

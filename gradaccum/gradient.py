@@ -26,9 +26,14 @@ from gradaccum.core.flat import Flat, replace
 
 
 def value_and_grad(
-    loss_fn: Callable, k: int | None = None, *, wrt: Any = nnx.Param,
-    axis_name: Any = None, in_place: bool = False,
-    observe: Callable | None = None) -> Callable:
+  loss_fn: Callable,
+  k: int | None = None,
+  *,
+  wrt: Any = nnx.Param,
+  axis_name: Any = None,
+  in_place: bool = False,
+  observe: Callable | None = None,
+) -> Callable:
   """Returns `f(model, superbatch, *args)`, which gives `(loss, aux), grads`.
 
   `loss` and `grads` are the whole batch's means. `aux` comes back stacked.
@@ -52,16 +57,18 @@ def value_and_grad(
       then comes back as `(aux, seen)`, where `seen` is what it returned.
   """
   if in_place and observe:
-    raise ValueError('In place, a micro-step has no gradient of its own for '
-                     '`observe` to see. Leave one of the two out.')
+    raise ValueError(
+      'In place, a micro-step has no gradient of its own for '
+      '`observe` to see. Leave one of the two out.'
+    )
   axes = frozenset(() if axis_name is None else jax.tree.leaves(axis_name))
 
   def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
     flat = Flat(model, args, wrt)
 
     # With replicated weights, JAX would all-reduce in every backward pass.
-    weights = [devices.vary(w, axes) for w in flat.arrays[:flat.trained]]
-    arrays = weights + flat.arrays[flat.trained:]
+    weights = [devices.vary(w, axes) for w in flat.arrays[: flat.trained]]
+    arrays = weights + flat.arrays[flat.trained :]
 
     step = functools.partial(_step, loss_fn, flat, axes, in_place, observe)
     params = {i: arrays[i] for i in flat.params}
@@ -74,13 +81,15 @@ def value_and_grad(
     if axes:
       total = lax.psum(total, axis_name)
       written = {
-          i: devices.average(x, flat.arrays[i]) for i, x in written.items()}
+        i: devices.average(x, flat.arrays[i]) for i, x in written.items()
+      }
     flat.write_back(written)
 
     # Divide once. A plain `x / count` could cost a copy of the weights.
     scale = jnp.where(total.count == 0, 0, 1 / total.count)
     loss, (grads, *count_grads) = jax.tree.map(
-        lambda x: x * scale.astype(x.dtype), (total.loss, total.grads))
+      lambda x: x * scale.astype(x.dtype), (total.loss, total.grads)
+    )
     if count_grads:  # The quotient rule.
       grads = optax.tree.add_scale(grads, -loss, *count_grads)
     return (loss, aux), flat.like_model(optax.tree.cast_like(grads, weights))
@@ -90,17 +99,20 @@ def value_and_grad(
 
 def split(superbatch: Any, k: int) -> Any:
   """Reshapes each array from `[examples, ...]` to `[k, examples / k, ...]`."""
-  shapes = {f'superbatch{jax.tree_util.keystr(path)}': np.shape(x)
-            for path, x in jax.tree.leaves_with_path(superbatch)}
+  shapes = {
+    f'superbatch{jax.tree_util.keystr(path)}': np.shape(x)
+    for path, x in jax.tree.leaves_with_path(superbatch)
+  }
   sizes = {shape[0] if shape else 0 for shape in shapes.values()}
   if len(sizes) != 1 or not 0 < k <= min(sizes) or min(sizes) % k:
     raise ValueError(
-        f'Cannot split {shapes} into k = {k}. Every array must have the '
-        'examples on its first axis, padded to a multiple of k. If time comes '
-        "first, swap the axes. Keep each example's own data, such as its first "
-        'state, in the superbatch. Only what all examples share, such as a '
-        'table, is an extra argument. So is one random key, which then gives '
-        'new draws in each micro-step.')
+      f'Cannot split {shapes} into k = {k}. Every array must have the '
+      'examples on its first axis, padded to a multiple of k. If time comes '
+      "first, swap the axes. Keep each example's own data, such as its first "
+      'state, in the superbatch. Only what all examples share, such as a '
+      'table, is an extra argument. So is one random key, which then gives '
+      'new draws in each micro-step.'
+    )
 
   def reshape(x: Any) -> Any:
     shape, layout = (k, len(x) // k, *x.shape[1:]), jax.typeof(x).sharding
@@ -118,8 +130,10 @@ def stream(superbatch: Any) -> Iterator[Any]:
   for batch in superbatch if isinstance(superbatch, list | Iterator) else ():
     yield batch
   if batch is None:
-    raise ValueError('Without k, the superbatch must be a list or iterator of '
-                     'at least one micro-batch. To split one batch, give k.')
+    raise ValueError(
+      'Without k, the superbatch must be a list or iterator of '
+      'at least one micro-batch. To split one batch, give k.'
+    )
 
 
 # One micro-step.
@@ -134,16 +148,25 @@ class _Total(NamedTuple):
 def zeros(weights: list, gradients: int = 1) -> _Total:
   axes = frozenset.intersection(*map(devices.varying, weights))
   loss, count = (devices.vary(jnp.zeros((), float), axes) for _ in range(2))
-  grads = [[jnp.zeros_like(w, jnp.result_type(w, jnp.float32)) for w in weights]
-           for _ in range(gradients)]
+  grads = [
+    [jnp.zeros_like(w, jnp.result_type(w, jnp.float32)) for w in weights]
+    for _ in range(gradients)
+  ]
   return _Total(loss, count, grads)
 
 
-def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
-          observe: Callable | None, arrays: list, total: _Total,
-          batch: Any) -> Any:
+def _step(
+  loss_fn: Callable,
+  flat: Flat,
+  axes: frozenset,
+  in_place: bool,
+  observe: Callable | None,
+  arrays: list,
+  total: _Total,
+  batch: Any,
+) -> Any:
   """Returns the arrays as `loss_fn` left them, `is_real`, the total and aux."""
-  weights, others = arrays[:flat.trained], arrays[flat.trained:]
+  weights, others = arrays[: flat.trained], arrays[flat.trained :]
 
   def forward(weights: list) -> Any:
     result, after = flat.call(loss_fn, weights + others, batch)
@@ -165,8 +188,10 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
   def add(seeds: list, grads: list) -> tuple[Any, list]:
     if in_place:
       return None, _add_in_place(backward, seeds, grads, is_real)
-    new = [jnp.where(is_real | jnp.isfinite(x), x, jnp.zeros_like(x))
-           for x in widen(*backward(seeds))]
+    new = [
+      jnp.where(is_real | jnp.isfinite(x), x, jnp.zeros_like(x))
+      for x in widen(*backward(seeds))
+    ]
     return new, optax.tree.add(grads, new)
 
   grads = total.grads + zeros(weights, len(sums) - len(total.grads)).grads
@@ -182,8 +207,10 @@ def _step(loss_fn: Callable, flat: Flat, axes: frozenset, in_place: bool,
 
 
 def _add_in_place(
-    backward: Any, seeds: list, grads: list, is_real: Any) -> list:
+  backward: Any, seeds: list, grads: list, is_real: Any
+) -> list:
   """Skips padding, since a NaN that has been added can't be taken out again."""
+
   def has_gradient() -> Any:  # Tests only small arrays, to save memory.
     [new], most = backward(seeds), max(2**14, min(x.size for x in grads))
     size = sum(abs(x).sum() for x in new if x.size <= most)
@@ -217,19 +244,23 @@ def _has_gradient(x: Any) -> bool:
 def widen(tree: Any) -> Any:
   """Sums need float32 at least: in bfloat16, 256 + 1 is 256."""
   return jax.tree.map(
-      lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree)
+    lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree
+  )
 
 
 # The two loops.
 
 
-def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
-          k: int) -> Any:
+def _scan(
+  trace: Callable, arrays: list, total: _Total, superbatch: Any, k: int
+) -> Any:
   """Accumulates over k slices, in one compiled loop."""
   superbatch = jax.tree.map(
-      lambda x: x.copy() if isinstance(x, np.ndarray) else x, superbatch)
+    lambda x: x.copy() if isinstance(x, np.ndarray) else x, superbatch
+  )
   batch = jax.eval_shape(
-      lambda x: jax.tree.map(lambda x: x[0], split(x, k)), superbatch)
+    lambda x: jax.tree.map(lambda x: x[0], split(x, k)), superbatch
+  )
   if k == 1:
     return _loop(trace, arrays, total, [superbatch])
 
@@ -237,9 +268,13 @@ def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
   while True:
     program, fixed = trace(arrays, total, batch)
     after, _, new_total, _ = program.outputs.unflatten(
-        x.aval for x in program.jaxpr.outvars)
-    start = {i: _promote(arrays[i], after[i])
-             for i in program.written if i not in program.replaced}
+      x.aval for x in program.jaxpr.outvars
+    )
+    start = {
+      i: _promote(arrays[i], after[i])
+      for i in program.written
+      if i not in program.replaced
+    }
     start |= {i: jnp.zeros_like(after[i]) for i in program.replaced}
     if len(new_total.grads) > len(total.grads):
       total = zeros(total.grads[0], len(new_total.grads))
@@ -248,27 +283,37 @@ def _scan(trace: Callable, arrays: list, total: _Total, superbatch: Any,
     arrays = replace(arrays, start)
 
 
-def _add_all(program: programs.Program, k: int, fixed: tuple, arrays: list,
-             total: _Total, superbatch: Any) -> Any:
+def _add_all(
+  program: programs.Program,
+  k: int,
+  fixed: tuple,
+  arrays: list,
+  total: _Total,
+  superbatch: Any,
+) -> Any:
   if jax.default_backend() == 'cpu' and jaxprs.has_slow_conv(program.jaxpr):
     warnings.warn(
-        "On a CPU, a convolution's gradient can be many times slower inside a "
-        'scan. Use `gradaccum.quick_conv` as its `conv_general_dilated`, or '
-        'leave out k and pass a list of micro-batches.', RuntimeWarning,
-        stacklevel=1)
+      "On a CPU, a convolution's gradient can be many times slower inside a "
+      'scan. Use `gradaccum.quick_conv` as its `conv_general_dilated`, or '
+      'leave out k and pass a list of micro-batches.',
+      RuntimeWarning,
+      stacklevel=1,
+    )
 
   # The gradient is taken inside the loop, so activations last only one turn.
   def turn(carry: Any, inputs: Any) -> Any:
     (written, total), (batch, index) = carry, inputs
     pinned, unwritten = _keep_in_loop((fixed, arrays), index)
     written, total, aux = programs.run(
-        program, pinned, replace(unwritten, written), total, batch, index)
+      program, pinned, replace(unwritten, written), total, batch, index
+    )
     return (written, total), aux
 
   batches = jax.tree.map(devices.spread, split(superbatch, k), superbatch)
   start = {i: arrays[i] for i in program.written}
   (written, total), aux = lax.scan(
-      turn, (start, total), (batches, jnp.arange(k)))
+    turn, (start, total), (batches, jnp.arange(k))
+  )
   return written, total, aux
 
 

@@ -55,17 +55,27 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
 
   # `optax.chain` drops `count` unless this is an instance of its base class,
   # which is the named tuple `(init, update)`. A tuple is built in `__new__`.
-  def __new__(cls, opt: optax.GradientTransformation,
-              every_k_schedule: int | Callable, use_grad_mean: bool = True,
-              should_skip_update_fn: Callable | None = None,
-              accumulator_dtype: Any = None) -> 'MultiSteps':
+  def __new__(
+    cls,
+    opt: optax.GradientTransformation,
+    every_k_schedule: int | Callable,
+    use_grad_mean: bool = True,
+    should_skip_update_fn: Callable | None = None,
+    accumulator_dtype: Any = None,
+  ) -> 'MultiSteps':
     k = every_k_schedule
     if not (callable(k) or isinstance(k, numbers.Integral) and k >= 1):
       raise ValueError(f'k must be an integer of at least 1, not {k!r}.')
-    steps = _Steps(optax.with_extra_args_support(opt), k, use_grad_mean,
-                   should_skip_update_fn or _never_skip, accumulator_dtype)
+    steps = _Steps(
+      optax.with_extra_args_support(opt),
+      k,
+      use_grad_mean,
+      should_skip_update_fn or _never_skip,
+      accumulator_dtype,
+    )
     return super().__new__(
-        _Pair if cls is MultiSteps else cls, steps.init, steps.update)
+      _Pair if cls is MultiSteps else cls, steps.init, steps.update
+    )
 
   @property
   def inner_opt(self) -> optax.GradientTransformationExtraArgs:
@@ -104,15 +114,31 @@ class _Steps:
       return jnp.zeros_like(x, wide if self.dtype is None else self.dtype)
 
     _, skip_state = self.should_skip(
-        optax.tree.zeros_like(params), jnp.int32(0), params)
+      optax.tree.zeros_like(params), jnp.int32(0), params
+    )
     return MultiStepsState(
-        jnp.int32(0), jnp.int32(0), self.opt.init(params),
-        jax.tree.map(zeros, params), skip_state,
-        jnp.zeros(()), jnp.int32(0), jnp.zeros(()), jnp.zeros(()))
+      jnp.int32(0),
+      jnp.int32(0),
+      self.opt.init(params),
+      jax.tree.map(zeros, params),
+      skip_state,
+      jnp.zeros(()),
+      jnp.int32(0),
+      jnp.zeros(()),
+      jnp.zeros(()),
+    )
 
-  def update(self, updates: Tree, state: Tree, params: Tree = None, *,
-             count: Any = None, flush: Any = False, axis_name: Any = None,
-             **extra: Any) -> tuple[Tree, Tree]:
+  def update(
+    self,
+    updates: Tree,
+    state: Tree,
+    params: Tree = None,
+    *,
+    count: Any = None,
+    flush: Any = False,
+    axis_name: Any = None,
+    **extra: Any,
+  ) -> tuple[Tree, Tree]:
     old, value = MultiStepsState(*state), extra.get('value')
     # Optax's state keeps its type, as a scan requires, unless we have more to
     # store in it.
@@ -141,7 +167,8 @@ class _Steps:
       return jnp.where(skip, acc, (acc + more).astype(acc.dtype))
 
     accumulator = jax.tree.map(
-        lambda acc, new: add(acc, new, total), old.acc_grads, grads)
+      lambda acc, new: add(acc, new, total), old.acc_grads, grads
+    )
     acc_value, value_count = jnp.asarray(old.acc_value, float), old.value_count
     if value is not None:
       value_count = value_count + count
@@ -156,26 +183,34 @@ class _Steps:
     is_full = mini_step >= _k_at(self.k, old.gradient_step)
     due = (mini_step > 0) & (flush | is_full)
     change, opt_state, accumulator = _apply_if(
-        due, run_opt, accumulator, old.inner_opt_state)
+      due, run_opt, accumulator, old.inner_opt_state
+    )
 
     empty_steps = jnp.int32(old.empty_steps) + ((count == 0) & ~skip)
     new = MultiStepsState(
-        _zero_if(due, mini_step), old.gradient_step + due, opt_state,
-        accumulator, skip_state,
-        *_zero_if(due, (total, empty_steps, acc_value, value_count)))
+      _zero_if(due, mini_step),
+      old.gradient_step + due,
+      opt_state,
+      accumulator,
+      skip_state,
+      *_zero_if(due, (total, empty_steps, acc_value, value_count)),
+    )
     return change, type(state)(*new[:5]) if is_plain else new
 
 
-def _apply_if(due: jax.Array, run_opt: Callable, accumulator: Tree,
-              opt_state: Tree) -> tuple:
+def _apply_if(
+  due: jax.Array, run_opt: Callable, accumulator: Tree, opt_state: Tree
+) -> tuple:
   """Returns the change, the optimizer's state and the accumulator."""
   like_change, _ = jax.eval_shape(run_opt, accumulator, opt_state)
   pairs = zip(*map(jax.tree.leaves, (accumulator, like_change)), strict=True)
   # The change overwrites the accumulator, unless it has a wider type, or the
   # optimizer has made it the same on devices whose accumulators differ.
   overwrites = all(
-      jnp.promote_types(x.dtype, y.dtype) == x.dtype
-      and _varying(x) == _varying(y) for x, y in pairs)
+    jnp.promote_types(x.dtype, y.dtype) == x.dtype
+    and _varying(x) == _varying(y)
+    for x, y in pairs
+  )
 
   def turn(carry: tuple) -> tuple:
     result = run_opt(carry[0] if overwrites else accumulator, carry[1])
@@ -204,15 +239,18 @@ def _run_if(due: jax.Array, function: Callable, carry: Tree) -> Tree:
   @jax.custom_jvp
   def loop(due: jax.Array, leaves: list, consts: list) -> list:
     return lax.while_loop(
-        lambda pair: pair[0],
-        lambda pair: (jnp.zeros_like(pair[0]), turn(pair[1], consts)),
-        (due, leaves))[1]
+      lambda pair: pair[0],
+      lambda pair: (jnp.zeros_like(pair[0]), turn(pair[1], consts)),
+      (due, leaves),
+    )[1]
 
   @loop.defjvp  # A `while_loop` has no reverse mode, and a `cond` does.
   def _(primals: tuple, tangents: tuple) -> tuple:
     return jax.jvp(
-        lambda *args: lax.cond(primals[0], turn, lambda x, _: x, *args),
-        primals[1:], tangents[1:])
+      lambda *args: lax.cond(primals[0], turn, lambda x, _: x, *args),
+      primals[1:],
+      tangents[1:],
+    )
 
   return jax.tree.unflatten(structure, loop(due, leaves, traced.consts))
 
@@ -227,10 +265,11 @@ def _checked_count(count: Any, axis_name: Any) -> jax.Array:
       axes = jax.core.unsafe_get_axis_names_DO_NOT_USE()
     if axes := tuple(x for x in axes if not _is_shared(count, x)):
       raise ValueError(
-          "count may differ between devices. Give `update` each device's own "
-          'gradient and count, with no pmean, and '
-          f'axis_name={axes if axes[1:] else axes[0]!r}. If every device has '
-          'the same count, or trains a model of its own, write axis_name=().')
+        "count may differ between devices. Give `update` each device's own "
+        'gradient and count, with no pmean, and '
+        f'axis_name={axes if axes[1:] else axes[0]!r}. If every device has '
+        'the same count, or trains a model of its own, write axis_name=().'
+      )
   return _scalar('count', count, float)
 
 
@@ -238,10 +277,11 @@ def _require_own_gradients(grads: Tree, axes: tuple) -> None:
   for axis in axes:
     if any(_is_shared(x, axis) for x in jax.tree.leaves(grads)):
       raise ValueError(
-          f'The gradients are already summed over {axis!r}, as `shard_map` '
-          'does for replicated weights. Add no pmean, and differentiate at '
-          f"jax.lax.pcast(weights, {axis!r}, to='varying'), which in JAX 0.7 "
-          f'is jax.lax.pvary(weights, {axis!r}).')
+        f'The gradients are already summed over {axis!r}, as `shard_map` '
+        'does for replicated weights. Add no pmean, and differentiate at '
+        f"jax.lax.pcast(weights, {axis!r}, to='varying'), which in JAX 0.7 "
+        f'is jax.lax.pvary(weights, {axis!r}).'
+      )
 
 
 def _is_shared(x: Any, axis: Any) -> bool:
@@ -285,7 +325,8 @@ def _zero_if(condition: jax.Array, tree: Tree) -> Tree:
   # from, and keep that whole array. Where this is selected, it is 0 too.
   zero = ~condition
   return jax.tree.map(
-      lambda x: jnp.where(condition, zero.astype(jnp.result_type(x)), x), tree)
+    lambda x: jnp.where(condition, zero.astype(jnp.result_type(x)), x), tree
+  )
 
 
 def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:

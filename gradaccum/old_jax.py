@@ -25,9 +25,14 @@ def guard() -> None:
   os.environ['XLA_FLAGS'] = f'{flags} {_FLAG}'.strip()
   # A private module, but these versions will not change any more.
   bridge = sys.modules.get('jax._src.xla_bridge')
-  if bridge and bridge.backends_are_initialized() and (
-      bridge.default_backend() == 'cpu'):
+  if (
+    bridge
+    and bridge.backends_are_initialized()
+    and (bridge.default_backend() == 'cpu')
+  ):
     warnings.warn(
-        'On a CPU, this JAX can compute with outdated weights. Restart, and '
-        f'import gradaccum before you use JAX, or set XLA_FLAGS={_FLAG}.',
-        RuntimeWarning, stacklevel=3)
+      'On a CPU, this JAX can compute with outdated weights. Restart, and '
+      f'import gradaccum before you use JAX, or set XLA_FLAGS={_FLAG}.',
+      RuntimeWarning,
+      stacklevel=3,
+    )

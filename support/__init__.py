@@ -33,8 +33,13 @@ def write(path: Path, body: Any) -> None:
   """Writes bytes, or else JSON. A kill can't leave half of the file."""
   path.parent.mkdir(parents=True, exist_ok=True)
   with path.with_name(f'.{path.name}.partial').open('wb') as file:
-    file.write(body if isinstance(body, bytes) else json.dumps(
-        body, indent=2, default=str).replace('": NaN', '": null').encode())
+    file.write(
+      body
+      if isinstance(body, bytes)
+      else json.dumps(body, indent=2, default=str)
+      .replace('": NaN', '": null')
+      .encode()
+    )
     file.flush()
     os.fsync(file.fileno())
   os.replace(file.name, path)
@@ -43,9 +48,12 @@ def write(path: Path, body: Any) -> None:
 def named(tree: Any) -> dict[str, Any]:
   """Returns the leaves by their paths, such as `dense2.bias`."""
   value = jax.tree_util.GetAttrKey('value')  # That of an `nnx.Variable`.
-  return {jax.tree_util.keystr(tuple(key for key in path if key != value),
-                               simple=True, separator='.'): x
-          for path, x in jax.tree.leaves_with_path(tree)}
+  return {
+    jax.tree_util.keystr(
+      tuple(key for key in path if key != value), simple=True, separator='.'
+    ): x
+    for path, x in jax.tree.leaves_with_path(tree)
+  }
 
 
 def nbytes(tree: Any) -> int:

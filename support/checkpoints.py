@@ -20,14 +20,18 @@ def parts(model: nnx.Module, optimizer: Any = None) -> dict[str, Any]:
   """Returns what is saved, which leaves out what MultiSteps adds."""
   weights, state = nnx.state(model, nnx.Param, ...)
   own = getattr(optimizer, 'opt_state', None)
-  variables = jax.tree.leaves(getattr(own, 'inner_opt_state', own),
-                              is_leaf=lambda x: isinstance(x, nnx.Variable))
+  variables = jax.tree.leaves(
+    getattr(own, 'inner_opt_state', own),
+    is_leaf=lambda x: isinstance(x, nnx.Variable),
+  )
   return {'params': weights, 'model_state': state, 'opt_state': variables}
 
 
 def take(*state: Any) -> dict[str, Any]:
-  return {name: np.array(jax.random.key_data(x) if _is_key(x) else x)
-          for name, x in named(parts(*state)).items()}
+  return {
+    name: np.array(jax.random.key_data(x) if _is_key(x) else x)
+    for name, x in named(parts(*state)).items()
+  }
 
 
 def put_back(arrays: dict, model: nnx.Module, optimizer: Any = None) -> None:
@@ -36,10 +40,15 @@ def put_back(arrays: dict, model: nnx.Module, optimizer: Any = None) -> None:
   for name in [*own, *(x for x in arrays if x.startswith(('params', 'model')))]:
     if np.shape(own.get(name, [])) != np.shape(arrays.get(name, [])):
       raise InputError(f'The checkpoint is of another model: {name} differs.')
-  new = jax.tree.unflatten(jax.tree.structure(old), [
+  new = jax.tree.unflatten(
+    jax.tree.structure(old),
+    [
       jax.random.wrap_key_data(arrays[name], impl=jax.random.key_impl(x))
-      if _is_key(x) else jax.device_put(arrays[name])
-      for name, x in named(old).items()])
+      if _is_key(x)
+      else jax.device_put(arrays[name])
+      for name, x in named(old).items()
+    ],
+  )
   nnx.update(model, new['params'], new['model_state'])
   for variable, value in zip(old['opt_state'], new['opt_state'], strict=True):
     variable.update_from_state(value)
@@ -60,9 +69,14 @@ def save(workdir: Path, arrays: dict) -> None:
   # Orbax works elsewhere, as it would read brackets in a path as a pattern.
   with tempfile.TemporaryDirectory() as scratch:
     alone = ocp.options.MultiprocessingOptions(active_processes={0})
-    with ocp.CheckpointManager(scratch, options=ocp.CheckpointManagerOptions(
-        create=False, enable_async_checkpointing=False,
-        multiprocessing_options=alone)) as manager:
+    with ocp.CheckpointManager(
+      scratch,
+      options=ocp.CheckpointManagerOptions(
+        create=False,
+        enable_async_checkpointing=False,
+        multiprocessing_options=alone,
+      ),
+    ) as manager:
       manager.save(0, args=ocp.args.PyTreeSave(arrays), force=True)
     _copy(Path(scratch, '0'), unfinished)
   unfinished.rename(unfinished.with_name(str(arrays['updates'])))
@@ -78,12 +92,17 @@ def load(path: Path) -> dict[str, np.ndarray]:
       zarr, base = {'driver': 'zarr'}, {'driver': 'file', 'path': scratch}
       store = ts.KvStore.open({'driver': 'ocdbt', 'base': base}).result()
       keys = [key.decode().rpartition('/') for key in store.list().result()]
-      arrays = {x: np.array(ts.open(zarr, kvstore=store / f'{x}/').result())
-                for x, _, file in keys if file == '.zarray'}
+      arrays = {
+        x: np.array(ts.open(zarr, kvstore=store / f'{x}/').result())
+        for x, _, file in keys
+        if file == '.zarray'
+      }
       if arrays.pop('checksum') == _checksum(arrays):
         return arrays
-  raise InputError(f'The checkpoint {path} is damaged. Move it away to fall '
-                   'back on the one before, or start anew.')
+  raise InputError(
+    f'The checkpoint {path} is damaged. Move it away to fall '
+    'back on the one before, or start anew.'
+  )
 
 
 def _is_key(x: Any) -> bool:

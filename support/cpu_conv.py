@@ -11,8 +11,9 @@ import jax
 import jax.numpy as jnp
 
 
-def conv(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any,
-         **options: Any) -> jax.Array:
+def conv(
+  x: jax.Array, kernel: jax.Array, strides: Any, padding: Any, **options: Any
+) -> jax.Array:
   """Stands in for `conv_general_dilated`, and is quick for a plain 3x3."""
   steps = {*strides, *options['lhs_dilation'], *options['rhs_dilation']}
   plain = kernel.shape[:-1] == (3, 3, x.shape[-1]) and padding == 'SAME'
@@ -22,15 +23,19 @@ def conv(x: jax.Array, kernel: jax.Array, strides: Any, padding: Any,
   n, height, width, channels = x.shape
   if channels == 1:  # Nine shifted images are quicker to copy than patches.
     x = jnp.pad(x[..., 0], ((0, 0), (1, 1), (1, 1)))
-    nine = [x[:, i:i + height, j:j + width] for i in range(3) for j in range(3)]
+    nine = [
+      x[:, i : i + height, j : j + width] for i in range(3) for j in range(3)
+    ]
     y = jnp.stack(nine).reshape(9, -1).T @ kernel.reshape(9, -1)
     return y.reshape(n, height, width, -1)
 
   # Winograd's F(2, 3): two rows of output from four products, not six.
   x = jnp.pad(x, ((0, 0), (0, height % 2), (0, 0), (0, 0)))
   pairs = x.reshape(n, -1, 2, width, channels)
-  even, odd = (jnp.concatenate([_shift(x, 2, 1), x, _shift(x, 2, -1)], -1)
-               for x in (pairs[:, :, 0], pairs[:, :, 1]))
+  even, odd = (
+    jnp.concatenate([_shift(x, 2, 1), x, _shift(x, 2, -1)], -1)
+    for x in (pairs[:, :, 0], pairs[:, :, 1])
+  )
   top, middle, bottom = kernel
   p = _times(_shift(odd, 1, 1) - odd, top)
   q = _times(even + odd, (top + middle + bottom) / 2)
@@ -56,7 +61,7 @@ def _times(patches: jax.Array, weights: jax.Array) -> jax.Array:
 def avg_pool2x2(x: jax.Array) -> jax.Array:
   if jax.default_backend() != 'cpu':
     return nnx.avg_pool(x, (2, 2), (2, 2))
-  return _pool(x[:, :x.shape[1] // 2 * 2, :x.shape[2] // 2 * 2])
+  return _pool(x[:, : x.shape[1] // 2 * 2, : x.shape[2] // 2 * 2])
 
 
 @jax.custom_gradient  # The gradient, returned second, is mere copying.

@@ -18,8 +18,14 @@ def curves(workdirs: list) -> Figure:
     lines = [fields for _, fields in read_log(path, 'metrics') if fields]
     test = 'accuracy' if all('test_accuracy' in x for x in lines) else 'loss'
     for axes, name in zip(panels, ('train_loss', f'test_{test}'), strict=True):
-      axes.plot([x['examples_seen'] for x in lines], [x[name] for x in lines],
-                marker='sox+^'[i % 5], ms=10, mfc='none', label=path.name)
+      axes.plot(
+        [x['examples_seen'] for x in lines],
+        [x[name] for x in lines],
+        marker='sox+^'[i % 5],
+        ms=10,
+        mfc='none',
+        label=path.name,
+      )
       axes.set(xlabel='examples seen', ylabel=name.replace('_', ' '))
   panels[0].legend([Path(x).name.replace('$', r'\$') for x in workdirs])
   return figure

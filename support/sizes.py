@@ -15,8 +15,9 @@ from support import InputError, nbytes
 class Sizes:
   """Sizes the updates of one model, under any of train.py's strategies."""
 
-  def __init__(self, config: Any, model: Any, tx: Any, strategies: Any,
-               split: Any) -> None:
+  def __init__(
+    self, config: Any, model: Any, tx: Any, strategies: Any, split: Any
+  ) -> None:
     self.config, self.strategies, self._tx = config, cache(strategies), tx
     self._model, self.of = model, cache(self._of)
     free = psutil.virtual_memory().available
@@ -29,8 +30,11 @@ class Sizes:
       raise InputError(f'batch_size={config.batch_size} is too large to hold.')
     self.batch = next(input_pipeline.batches(split, config.batch_size))
     weights, state = nnx.state(self._model, nnx.Param, ...)
-    self.held = {'params': nbytes(weights), 'model_state': nbytes(state),
-                 'optimizer_state': nbytes(jax.eval_shape(tx.init, weights))}
+    self.held = {
+      'params': nbytes(weights),
+      'model_state': nbytes(state),
+      'optimizer_state': nbytes(jax.eval_shape(tx.init, weights)),
+    }
     self.accumulator = sum(4 * x.size for x in jax.tree.leaves(weights))
 
   def choose_k(self) -> int:
@@ -45,8 +49,10 @@ class Sizes:
       if self.of(name, k)['peak'] <= self.room:
         return k
     floor = min((self.of(name, k)['peak'] for k in ks[::-1]), default=held)
-    raise InputError(f'No k fits memory_limit_mb={limit:g}: an update needs at '
-                     f'least {floor / 2**20 + 0.005:.2f} MiB.')
+    raise InputError(
+      f'No k fits memory_limit_mb={limit:g}: an update needs at '
+      f'least {floor / 2**20 + 0.005:.2f} MiB.'
+    )
 
   def require_room(self, name: str, k: int) -> None:
     """Raises unless a replay fits. We guess that it needs twice the peak."""
@@ -69,16 +75,21 @@ class Sizes:
     else:
       parts['accumulator'] = 0
     rest = sum(parts.values())
-    return parts | {'temporaries': max(working), 'peak': rest + max(working),
-                    'micro_step_peak': rest + working[0]}
+    return parts | {
+      'temporaries': max(working),
+      'peak': rest + max(working),
+      'micro_step_peak': rest + working[0],
+    }
 
 
 def _working_memory(call: Any) -> Any:
   """Returns what one compiled call needs beside its arguments."""
   donated = [i for i, x in enumerate(call.params['donated_invars']) if x]
-  step = jax.jit(partial(call.primitive.bind, **call.params),
-                 donate_argnums=donated).lower(*(
-      jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in call.invars))
+  step = jax.jit(
+    partial(call.primitive.bind, **call.params), donate_argnums=donated
+  ).lower(
+    *(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in call.invars)
+  )
   try:
     x = step.compile({'xla_backend_optimization_level': 0}).memory_analysis()
   except jax.errors.JaxRuntimeError:  # A TPU refuses a call that won't fit.

@@ -21,9 +21,20 @@ except ImportError:
 _EVENTS = 'events.out.tfevents.*.gradaccum'
 _LOGS = {'metrics': 'updates', 'trace': 'update'}  # And their counters.
 # Checkpoints move first, so that a run half moved can't be resumed.
-_RUN_FILES = ('checkpoints', 'config.json', 'run.json', 'metrics.jsonl',
-              'trace.jsonl', 'memory.json', 'parameters.txt', 'curves.png',
-              'trace.png', 'memory.png', 'rewound.txt', _EVENTS)
+_RUN_FILES = (
+  'checkpoints',
+  'config.json',
+  'run.json',
+  'metrics.jsonl',
+  'trace.jsonl',
+  'memory.json',
+  'parameters.txt',
+  'curves.png',
+  'trace.png',
+  'memory.png',
+  'rewound.txt',
+  _EVENTS,
+)
 
 
 @contextlib.contextmanager
@@ -44,8 +55,10 @@ def lock(workdir: Any) -> Iterator[Path]:
   except filelock.Timeout as error:
     raise InputError(f'Another run is using the workdir {path}.') from error
   except OSError as error:
-    raise InputError(f'Cannot write to {path}: {error}\nOnce that is mended, '
-                     'resume=True goes on from the last checkpoint.') from error
+    raise InputError(
+      f'Cannot write to {path}: {error}\nOnce that is mended, '
+      'resume=True goes on from the last checkpoint.'
+    ) from error
   finally:
     held.release()
 
@@ -60,30 +73,46 @@ def move_aside(path: Path, patterns: tuple) -> None:
     say(f'Moved the earlier run to {folder}')
 
 
-def prepare(path: Path, config: Any, splits: tuple, shapes: dict,
-            state: tuple) -> dict:
+def prepare(
+  path: Path, config: Any, splits: tuple, shapes: dict, state: tuple
+) -> dict:
   """Restores the run that is there and returns its arrays, or moves it away."""
   data = (x.tobytes() for split in splits for x in vars(split).values())
   checksum, arrays = zlib.crc32(b''.join(data)), {}
   if config.resume and checkpoints.finished(path):
     # These keys leave the weights as they are. Data is compared by content.
-    free = {'accumulation', 'memory_limit_mb', 'max_updates', 'trace_every',
-            'resume', 'dataset', config.schedule == 'constant' and 'num_epochs',
-            not nnx.state(state[0], nnx.BatchStat) and 'accum_steps'}
+    free = {
+      'accumulation',
+      'memory_limit_mb',
+      'max_updates',
+      'trace_every',
+      'resume',
+      'dataset',
+      config.schedule == 'constant' and 'num_epochs',
+      not nnx.state(state[0], nnx.BatchStat) and 'accum_steps',
+    }
     stored, _, stored_checksum, arrays = read(path)
-    old, new = json.loads(json.dumps(
-        [stored.to_dict(), config.to_dict()], default=str))
-    changes = [f'{key} (was {old.get(key)}, now {x})' for key, x in new.items()
-               if key not in free and old.get(key) != x]
+    old, new = json.loads(
+      json.dumps([stored.to_dict(), config.to_dict()], default=str)
+    )
+    changes = [
+      f'{key} (was {old.get(key)}, now {x})'
+      for key, x in new.items()
+      if key not in free and old.get(key) != x
+    ]
     if changes or checksum != stored_checksum:
-      raise InputError(f'Cannot resume {path}: the result would change with '
-                       f'{", ".join(changes) or "this dataset"}.')
+      raise InputError(
+        f'Cannot resume {path}: the result would change with '
+        f'{", ".join(changes) or "this dataset"}.'
+      )
     checkpoints.put_back(arrays, *state)
     arrays.setdefault('epoch.metrics.count', arrays.get('epoch.examples', 0.0))
   else:
     move_aside(path, _RUN_FILES)
-    write(path / 'run.json',
-          {'format_version': 1, 'data_checksum': checksum, **shapes})
+    write(
+      path / 'run.json',
+      {'format_version': 1, 'data_checksum': checksum, **shapes},
+    )
   write(path / 'config.json', config.to_dict())
   return arrays
 
@@ -93,14 +122,18 @@ def read(workdir: Any) -> tuple:
   path = Path(workdir).expanduser()
   try:
     newest = checkpoints.finished(path)[-1]
-    run, config = (json.loads((path / name).read_bytes())
-                   for name in ('run.json', 'config.json'))
+    run, config = (
+      json.loads((path / name).read_bytes())
+      for name in ('run.json', 'config.json')
+    )
     if (version := run.pop('format_version')) > 1:
       raise ValueError(f'format version {version} needs a newer gradaccum')
     checksum, _ = run.pop('data_checksum'), run.pop('own_model', None)
   except (OSError, ValueError, LookupError, TypeError) as error:
-    raise InputError(f'{path} has no checkpoint, or its run.json or config.json'
-                     f' is unreadable: {error}') from error
+    raise InputError(
+      f'{path} has no checkpoint, or its run.json or config.json'
+      f' is unreadable: {error}'
+    ) from error
   return settings.with_defaults(config), run, checksum, checkpoints.load(newest)
 
 
@@ -146,9 +179,15 @@ class Logs:
 
   def _mirror(self, name: str, fields: dict[str, Any]) -> None:
     if self._events and fields:
-      values = [{'tag': 'trace/' * (name == 'trace') + tag, 'simple_value': x}
-                for tag, x in named(fields).items() if not isinstance(x, str)]
-      self._events.write_event(events.event_pb2.Event(
-          step=int(fields['examples_seen']), summary={'value': values}))
+      values = [
+        {'tag': 'trace/' * (name == 'trace') + tag, 'simple_value': x}
+        for tag, x in named(fields).items()
+        if not isinstance(x, str)
+      ]
+      self._events.write_event(
+        events.event_pb2.Event(
+          step=int(fields['examples_seen']), summary={'value': values}
+        )
+      )
       if name == 'metrics':
         self._events.flush()

@@ -55,8 +55,10 @@ def test_no_mean_of_means(name):
 @every
 def test_last_superbatch_has_its_true_size(name):
   split = input_pipeline.Split(np.arange(1.0, 11), np.zeros(10))
-  batches = [gradients(batch['image'], batch['mask'])
-             for batch in input_pipeline.batches(split, 4)]
+  batches = [
+    gradients(batch['image'], batch['mask'])
+    for batch in input_pipeline.batches(split, 4)
+  ]
   assert moves(name, SGD, 4, batches)[0] == [2.5, 6.5, 9.5]
   assert plain_moves(optax.MultiSteps(SGD, 4), range(1, 11)) == 2.5 + 6.5
 
@@ -87,9 +89,16 @@ def test_the_configs_schedule_counts_updates(name):
 @every
 @pytest.mark.parametrize('optimizer', ['adamw', 'sgd'])
 def test_weight_decay_acts_once(name, optimizer):
-  tx, _ = train.create_optimizer(make_config(
-      'sample', optimizer=optimizer, schedule='constant', learning_rate=0.1,
-      weight_decay=0.1), 1)
+  tx, _ = train.create_optimizer(
+    make_config(
+      'sample',
+      optimizer=optimizer,
+      schedule='constant',
+      learning_rate=0.1,
+      weight_decay=0.1,
+    ),
+    1,
+  )
   _, state = moves(name, tx, 4, [gradients([0] * 4)], Weight(1.0))
   assert state['params.w'] == approx(0.99)
   assert {int(x) for x in state.values() if x.dtype == 'int32'} == {1}
@@ -97,8 +106,12 @@ def test_weight_decay_acts_once(name, optimizer):
 
 @every
 def test_clipping_sees_the_mean(name):
-  tx, _ = train.create_optimizer(make_config(
-      'sample', schedule='constant', learning_rate=1.0, clip_norm=1.0), 1)
+  tx, _ = train.create_optimizer(
+    make_config(
+      'sample', schedule='constant', learning_rate=1.0, clip_norm=1.0
+    ),
+    1,
+  )
   assert moves(name, tx, 2, [gradients([12, -8])])[0] == approx([1])
 
 
@@ -137,7 +150,8 @@ def test_each_micro_batch_has_its_own_mask(name, stock):
 
   def masks(seed):
     dropout = (
-        nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) if stock else models.Dropout(0.5))
+      nnx.Dropout(0.5, rngs=nnx.Rngs(seed)) if stock else models.Dropout(0.5)
+    )
     steps, result = Steps(name, loss_fn, STILL, 4, Dropped(dropout)), []
     for batch in input_pipeline.batches(same_image, 4, seed):
       result += [mask.tobytes() for mask in steps(batch)['metrics']]
@@ -183,19 +197,34 @@ def test_temporaries_stay_flat(name):
   model, found = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), []
   split = input_pipeline.Split(np.zeros((1, 32), 'f'), np.zeros(1))
   for k in 2, 8, 32:
-    found.append(sizes.Sizes(
-        make_config(batch_size=k * 256), model, SGD,
-        fork(loss_fn=deep_loss).strategies, split).of(name, k)['temporaries'])
+    found.append(
+      sizes.Sizes(
+        make_config(batch_size=k * 256),
+        model,
+        SGD,
+        fork(loss_fn=deep_loss).strategies,
+        split,
+      ).of(name, k)['temporaries']
+    )
   assert found[1:] == approx([found[0]] * 2, rel=0.02)
 
 
 def test_control_the_gradient_outside_the_scan_grows():
   model = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
-  outside = jax.jit(jax.grad(lambda m, xs: jax.lax.map(
-      lambda x: deep_loss(m, {'image': x})[0], xs).sum()))
+  outside = jax.jit(
+    jax.grad(
+      lambda m, xs: jax.lax.map(
+        lambda x: deep_loss(m, {'image': x})[0], xs
+      ).sum()
+    )
+  )
   small, large = (
-      outside.lower(model, np.zeros((k, 256, 32), 'f')).compile()
-      .memory_analysis().temp_size_in_bytes for k in (2, 32))
+    outside.lower(model, np.zeros((k, 256, 32), 'f'))
+    .compile()
+    .memory_analysis()
+    .temp_size_in_bytes
+    for k in (2, 32)
+  )
   assert large > 5 * small
 
 

@@ -24,7 +24,8 @@ if not (helpers.ROOT / 'gradaccum').exists():
 
 # `make test` asks the compiler to hurry. In these versions it can hurry more.
 if 'level=0' in os.environ.get('XLA_FLAGS', '') and (
-    jax.__version_info__[:2] in [(0, 7), (0, 10)]):
+  jax.__version_info__[:2] in [(0, 7), (0, 10)]
+):
   os.environ['XLA_FLAGS'] += ' --xla_cpu_use_fusion_emitters=false'
 
 
@@ -56,8 +57,12 @@ def tiny(tmp_path_factory):
   """An .npz of 40 and 21 digits: at 16 a batch, the last has 8."""
   path = tmp_path_factory.mktemp('data') / 'tiny.npz'
   with np.load(helpers.ROOT / 'support' / 'sample.npz') as sample:
-    np.savez(path, **{
-        name: x[:40 if 'train' in name else 21] for name, x in sample.items()})
+    np.savez(
+      path,
+      **{
+        name: x[: 40 if 'train' in name else 21] for name, x in sample.items()
+      },
+    )
   return str(path)
 
 
@@ -88,9 +93,13 @@ def repository(tmp_path_factory):
   path = tmp_path_factory.mktemp('clone') / 'project'
   path.mkdir()
   helpers.shell(
-      'git ls-files -z --cached --others --exclude-standard | '
-      f'tar --null -T - -cf - | tar -C {path} -xf -', helpers.ROOT)
+    'git ls-files -z --cached --others --exclude-standard | '
+    f'tar --null -T - -cf - | tar -C {path} -xf -',
+    helpers.ROOT,
+  )
   helpers.shell(
-      'git init -q && git add . && git -c user.name=test '
-      '-c user.email=test@example.com commit -qm test', path)
+    'git init -q && git add . && git -c user.name=test '
+    '-c user.email=test@example.com commit -qm test',
+    path,
+  )
   return path

@@ -20,12 +20,18 @@ from input_pipeline import load
 from support import InputError
 
 CATALOGUE = helpers.ROOT / 'support' / 'catalogue.txt'
-STEMS = {'x_test': 't10k-images', 'y_test': 't10k-labels',
-         'x_train': 'train-images', 'y_train': 'train-labels'}
+STEMS = {
+  'x_test': 't10k-images',
+  'y_test': 't10k-labels',
+  'x_train': 'train-images',
+  'y_train': 'train-labels',
+}
 
 
-@pytest.mark.parametrize('size, rows, updates, last', [
-    (60_000, 128, 469, 96), (64, 16, 4, 16), (5, 16, 1, 5)])
+@pytest.mark.parametrize(
+  'size, rows, updates, last',
+  [(60_000, 128, 469, 96), (64, 16, 4, 16), (5, 16, 1, 5)],
+)
 def test_each_example_once_an_epoch_in_a_fresh_order(size, rows, updates, last):
   split = input_pipeline.Split(np.arange(size), np.arange(size))
 
@@ -45,12 +51,13 @@ def test_each_example_once_an_epoch_in_a_fresh_order(size, rows, updates, last):
 def mirror(tiny, tmp_path, monkeypatch):
   """Serves the tiny data set, and lists it in the catalogue as MNIST."""
   with np.load(tiny) as arrays:
-    files = {f'{stem}.gz': gzip.compress(helpers.idx(arrays[name]))
-             for name, stem in STEMS.items()}
+    files = {
+      f'{stem}.gz': gzip.compress(helpers.idx(arrays[name]))
+      for name, stem in STEMS.items()
+    }
   site = types.SimpleNamespace(files=files, fault=None, requests=0)
 
   class Handler(http.server.BaseHTTPRequestHandler):
-
     def do_GET(self):
       site.requests += 1
       body = b'<html>' if site.fault == 'page' else files[self.path[1:]]
@@ -67,10 +74,13 @@ def mirror(tiny, tmp_path, monkeypatch):
   monkeypatch.setattr(input_pipeline, 'SAMPLE', tmp_path / 'sample.npz')
   shutil.copy(tiny, tmp_path / 'sample.npz')
   with http.server.HTTPServer(('127.0.0.1', 0), Handler) as server:
-    (tmp_path / 'catalogue.txt').write_text(''.join(
+    (tmp_path / 'catalogue.txt').write_text(
+      ''.join(
         f'mnist {hashlib.sha256(body).hexdigest()} '
         f'http://127.0.0.1:{server.server_port}/{name}\n'
-        for name, body in files.items()))
+        for name, body in files.items()
+      )
+    )
     threading.Thread(target=server.serve_forever, args=[0.01]).start()
     yield site
     server.shutdown()

@@ -20,8 +20,11 @@ SGD = optax.sgd(0.05)
 def measure():
   """Runs in the subprocess. A narrow MLP keeps the compiling short."""
   split = input_pipeline.load('sample')[0]
-  batch = next(input_pipeline.batches(
-      input_pipeline.Split(split.images[:19], split.labels[:19]), 32))
+  batch = next(
+    input_pipeline.batches(
+      input_pipeline.Split(split.images[:19], split.labels[:19]), 32
+    )
+  )
   result, share = {'gaps': {}}, input_pipeline.over_devices
   for norm in 'none', 'batch':
     model = models.MLP(nnx.Rngs(0), norm, dropout_rate=0.5, width=16)
@@ -36,12 +39,16 @@ def measure():
       many(batch)
       assert len(many.model.dense2.bias.sharding.device_set) == 4
       result['gaps'][f'{name} {norm}'] = helpers.gap(one.state, many.state)
-  text = many.update.lower(
-      many.model, many.optimizer, many.cut(batch)).compile().as_text()
+  text = (
+    many.update.lower(many.model, many.optimizer, many.cut(batch))
+    .compile()
+    .as_text()
+  )
   result['rows'] = re.findall(r'f32\[(\d+),16\]\S* (?:dot|fusion)\(', text)
   train.create_model = helpers.small_model
   train.train_and_evaluate(
-      helpers.make_config(max_updates=2, accumulation='loop'), sys.argv[1])
+    helpers.make_config(max_updates=2, accumulation='loop'), sys.argv[1]
+  )
   try:
     settings.check({'batch_size': 12})
   except InputError as error:
@@ -52,8 +59,14 @@ def measure():
 @pytest.fixture(scope='module')
 def seen(tmp_path_factory):
   path = tmp_path_factory.mktemp('run')
-  out = helpers.python('-W', 'error', __file__, path, JAX_NUM_CPU_DEVICES='4',
-                       PYTHONPATH=str(helpers.ROOT)).stdout
+  out = helpers.python(
+    '-W',
+    'error',
+    __file__,
+    path,
+    JAX_NUM_CPU_DEVICES='4',
+    PYTHONPATH=str(helpers.ROOT),
+  ).stdout
   trace = helpers.lines(path / 'trace.jsonl')
   return json.loads(out.splitlines()[-1]) | {'out': out, 'trace': trace}
 

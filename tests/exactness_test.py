@@ -66,8 +66,12 @@ def ghost_loss(params, images, labels, groups):
   x, statistics = images / 255, {}
   for conv, norm in ('conv1', 'norm1'), ('conv2', 'norm2'):
     x = jax.lax.conv_general_dilated(
-        x, params[conv]['kernel'], (1, 1), 'SAME',
-        dimension_numbers=('NHWC', 'HWIO', 'NHWC'))
+      x,
+      params[conv]['kernel'],
+      (1, 1),
+      'SAME',
+      dimension_numbers=('NHWC', 'HWIO', 'NHWC'),
+    )
     running_mean, running_var, parts = 0.0, 1.0, []
     for part in jnp.split(x, groups):
       mean, var = (f((0, 1, 2), keepdims=True) for f in (part.mean, part.var))
@@ -76,7 +80,8 @@ def ghost_loss(params, images, labels, groups):
       running_var = 0.9 * running_var + 0.1 * var.ravel()
     statistics[norm] = running_mean, running_var
     scale, bias = (
-        params[norm]['batch'][p][None, None, None] for p in ('scale', 'bias'))
+      params[norm]['batch'][p][None, None, None] for p in ('scale', 'bias')
+    )
     x = nnx.relu(jnp.concatenate(parts) * scale + bias)
     x = nnx.avg_pool(x, (2, 2), (2, 2))
   x, one, two = x.reshape(len(x), -1), params['dense1'], params['dense2']
@@ -88,10 +93,14 @@ def ghost_loss(params, images, labels, groups):
 def test_batchnorm_is_ghost_batch_norm_and_never_sees_padding():
   model, batch = first_model(norm='batch'), next(digits(11, 16))
   batch['image'][11:] = 200  # 4 + 4 + 3 + 0 real rows; the padding is bright.
-  grads, statistics = jax.jit(jax.grad(
+  grads, statistics = jax.jit(
+    jax.grad(
       lambda params: ghost_loss(
-          params, batch['image'][:11], batch['label'][:11], [4, 8]),
-      has_aux=True))(weights(model))
+        params, batch['image'][:11], batch['label'][:11], [4, 8]
+      ),
+      has_aux=True,
+    )
+  )(weights(model))
   expected = optax.tree.add_scale(weights(model), -0.05, grads)
   for name in SPLITTING:
     new = after(name, 4, model, batch)
@@ -107,8 +116,13 @@ def test_the_records_tell_the_truth(name):
   for i in range(4):
     own = batch['mask'] & (np.arange(128) // 32 == i)
     moved = after('none', 1, model, batch | {'mask': own})
-    g = own.sum() / 0.05 * np.concatenate([
-        np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(model, moved))])
+    g = (
+      own.sum()
+      / 0.05
+      * np.concatenate(
+        [np.ravel(x) for x in jax.tree.leaves(optax.tree.sub(model, moved))]
+      )
+    )
     so_far = so_far + g.astype(float)
     assert records['count'][i] == own.sum()
     for field, x in ('grad_norm', g.astype(float)), ('accum_norm', so_far):
@@ -126,8 +140,7 @@ def test_stock_convolutions_train_as_ours_do(monkeypatch):
 
 
 def test_dropout_needs_keys_until_eval_mode():
-  model = nnx.clone(
-      first_model(model='mlp', norm='group', dropout_rate=0.5))
+  model = nnx.clone(first_model(model='mlp', norm='group', dropout_rate=0.5))
   images = np.zeros((2, 28, 28, 1), 'f')
   with pytest.raises(ValueError, match='keys'):
     jax.eval_shape(lambda: model(images))

@@ -23,17 +23,20 @@ import train
 pytestmark = pytest.mark.usefixtures('tiny_sample')
 # As a reader would edit the three files, to predict each image's ink.
 REGRESSION = {
-    'input_pipeline.py': {
-        'y.astype(np.int32)) for': 'x.mean((1, 2), "f") / 50) for'},
-    'models.py': {'(width, num_classes, rngs': '(width, 1, rngs',
-                  'width: int = 2048': 'width: int = 16'},
-    'train.py': {
-        'optax.softmax_cross_entropy_with_integer_labels(logits, labels)':
-            '(logits[:, 0] - labels)**2',
-        'metrics.Accuracy.from_model_output(\n'
-        '      logits=logits, labels=labels, mask=mask)':
-            "{'error': (losses**0.5).sum(where=mask)}",
-        "  # record['largest']": "  record['largest']"}}
+  'input_pipeline.py': {
+    'y.astype(np.int32)) for': 'x.mean((1, 2), "f") / 50) for'
+  },
+  'models.py': {
+    '(width, num_classes, rngs': '(width, 1, rngs',
+    'width: int = 2048': 'width: int = 16',
+  },
+  'train.py': {
+    'optax.softmax_cross_entropy_with_integer_labels(logits, labels)': '(logits[:, 0] - labels)**2',
+    'metrics.Accuracy.from_model_output(\n'
+    '      logits=logits, labels=labels, mask=mask)': "{'error': (losses**0.5).sum(where=mask)}",
+    "  # record['largest']": "  record['largest']",
+  },
+}
 
 
 def test_a_regression_shows_its_tables_and_resumes(tiny, tmp_path):
@@ -45,11 +48,18 @@ def test_a_regression_shows_its_tables_and_resumes(tiny, tmp_path):
       text = text.replace(old, new)
     (tmp_path / name).write_text(text)
   config = make_config(model='mlp', learning_rate=0.005, num_epochs=4)
-  out = helpers.python('-W', 'error', '-c', (
+  out = helpers.python(
+    '-W',
+    'error',
+    '-c',
+    (
       'import train\n'
       'for path, stop in ("unbroken", -1), ("broken", 4), ("broken", -1):\n'
       f'  train.train_and_evaluate({config.to_dict()} | '
-      '{"max_updates": stop, "resume": True}, path)'), cwd=tmp_path).stdout
+      '{"max_updates": stop, "resume": True}, path)'
+    ),
+    cwd=tmp_path,
+  ).stdout
 
   assert 'one weight, dense2.bias[0]' in out and 'explain' not in out
   assert out.count("XLA's estimate") == 3 and 'Updates so far: 4' in out
@@ -64,9 +74,11 @@ def test_a_regression_shows_its_tables_and_resumes(tiny, tmp_path):
 def create_model(config, image_shape, num_classes):
   rngs = nnx.Rngs(config.seed)
   model = nnx.Sequential(
-      nnx.Linear(np.prod(image_shape), 10, rngs=rngs),
-      nnx.Dropout(0.2, rngs=rngs) if config.dropout_rate else nnx.tanh,
-      nnx.Linear(10, 10, rngs=rngs), nnx.Linear(10, 10, rngs=rngs))
+    nnx.Linear(np.prod(image_shape), 10, rngs=rngs),
+    nnx.Dropout(0.2, rngs=rngs) if config.dropout_rate else nnx.tanh,
+    nnx.Linear(10, 10, rngs=rngs),
+    nnx.Linear(10, 10, rngs=rngs),
+  )
   model.layers[3].kernel = model.layers[2].kernel  # Tied.
   return model
 
@@ -75,8 +87,10 @@ def loss_fn(model, batch):
   mask, labels = batch['mask'], batch['label']
   logits = model(batch['image'].reshape(len(mask), -1) / 255)
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-  sums = {'even': (labels % 2 == 0).sum(where=mask),
-          'pair': jnp.array([1, 2]) * mask.sum()}
+  sums = {
+    'even': (labels % 2 == 0).sum(where=mask),
+    'pair': jnp.array([1, 2]) * mask.sum(),
+  }
   return losses.sum(where=mask), mask.sum(), sums
 
 
@@ -102,7 +116,8 @@ def test_own_model_with_stock_dropout_and_a_dict_of_metrics(tmp_path, capsys):
 
 
 def test_a_new_key_has_a_default_and_is_compared(
-    tmp_path, monkeypatch, small_model):
+  tmp_path, monkeypatch, small_model
+):
   old = make_config(max_updates=1, trace_every=0, resume=True)
   train.train_and_evaluate(old, tmp_path)
   defaults = default.get_config()
@@ -124,11 +139,18 @@ def test_metrics_of_every_kind_are_kept():
 
   def record(x):
     x = jnp.float32(x)
-    return {'loss': x.sum(), 'count': len(x), 'metrics': {
-        'clu': Both.single_from_model_output(x=x), 'twice': 2 * x.sum()}}
+    return {
+      'loss': x.sum(),
+      'count': len(x),
+      'metrics': {
+        'clu': Both.single_from_model_output(x=x),
+        'twice': 2 * x.sum(),
+      },
+    }
 
-  assert runs.means([record([1]), record([3, 5, 7])]) == approx({
-      'loss': 4, 'twice': 8, 'clu.mean': 4, 'clu.square': 21})
+  assert runs.means([record([1]), record([3, 5, 7])]) == approx(
+    {'loss': 4, 'twice': 8, 'clu.mean': 4, 'clu.square': 21}
+  )
 
 
 def first_update(path, name='scan', **replaced):
@@ -170,8 +192,11 @@ def test_an_infinity_that_was_there_from_the_start_is_no_divergence(tmp_path):
 
 
 def test_losses_that_would_broadcast_against_the_mask_are_an_error(monkeypatch):
-  monkeypatch.setattr(optax, 'softmax_cross_entropy_with_integer_labels',
-                      lambda logits, _: logits[:, :1]**2)
+  monkeypatch.setattr(
+    optax,
+    'softmax_cross_entropy_with_integer_labels',
+    lambda logits, _: logits[:, :1] ** 2,
+  )
   batch = next(input_pipeline.batches(input_pipeline.load('sample')[0], 4))
   with pytest.raises(AssertionError):
     train.loss_fn(helpers.small_model(make_config()), batch)

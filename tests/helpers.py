@@ -34,8 +34,12 @@ HURRY = '--xla_backend_optimization_level=0'  # As XLA_FLAGS.
 def make_config(dataset='sample', **overrides):
   config = default.get_config()
   config.update(
-      dataset=dataset, batch_size=16, num_epochs=2, learning_rate=0.05,
-      trace_every=2)
+    dataset=dataset,
+    batch_size=16,
+    num_epochs=2,
+    learning_rate=0.05,
+    trace_every=2,
+  )
   with config.ignore_type():
     config.update(overrides)
   return config
@@ -47,8 +51,13 @@ def flags(config):
 
 def python(*args, cwd=ROOT, check=True, **env):
   result = subprocess.run(
-      [sys.executable, *map(str, args)], cwd=cwd, env=os.environ | env,
-      capture_output=True, text=True, timeout=900)
+    [sys.executable, *map(str, args)],
+    cwd=cwd,
+    env=os.environ | env,
+    capture_output=True,
+    text=True,
+    timeout=900,
+  )
   assert not (check and result.returncode), result.stdout + result.stderr
   return result
 
@@ -56,22 +65,28 @@ def python(*args, cwd=ROOT, check=True, **env):
 def lines(path):
   """Reads a .jsonl file strictly: a torn line or a NaN is an error."""
   return [
-      json.loads(line, parse_constant=pytest.fail)
-      for line in path.read_text().splitlines()]
+    json.loads(line, parse_constant=pytest.fail)
+    for line in path.read_text().splitlines()
+  ]
 
 
 def snapshot(folder):
   return {
-      path: path.read_bytes() for path in folder.rglob('*')
-      if path.is_file() and path.suffix != '.lock'}
+    path: path.read_bytes()
+    for path in folder.rglob('*')
+    if path.is_file() and path.suffix != '.lock'
+  }
 
 
 def gap(a, b):
   """The largest difference between two trees; NaN if either has one."""
   pairs = zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True)
-  return np.max([
+  return np.max(
+    [
       np.abs(np.asarray(x, float) - np.asarray(y, float)).max()
-      for x, y in pairs])
+      for x, y in pairs
+    ]
+  )
 
 
 def page(name):
@@ -192,8 +207,12 @@ def xla_peak(function, *args):
   """XLA's own figure for one call that may overwrite its first argument."""
   program = jax.jit(function, donate_argnums=0, keep_unused=True)
   sizes = program.lower(*args).compile().memory_analysis()
-  return (sizes.argument_size_in_bytes + sizes.temp_size_in_bytes
-          + sizes.output_size_in_bytes - sizes.alias_size_in_bytes)
+  return (
+    sizes.argument_size_in_bytes
+    + sizes.temp_size_in_bytes
+    + sizes.output_size_in_bytes
+    - sizes.alias_size_in_bytes
+  )
 
 
 @contextlib.contextmanager
@@ -208,8 +227,13 @@ def x64():
 def small_model(config, image_shape=(28, 28, 1), num_classes=10):
   """Stands in for `train.create_model` where any model will do."""
   return models.MLP(
-      nnx.Rngs(config.seed), config.norm, config.dropout_rate, width=16,
-      image_shape=image_shape, num_classes=num_classes)
+    nnx.Rngs(config.seed),
+    config.norm,
+    config.dropout_rate,
+    width=16,
+    image_shape=image_shape,
+    num_classes=num_classes,
+  )
 
 
 def idx(array):
@@ -221,29 +245,39 @@ def idx(array):
 def events(folder):
   """Returns each tag's (examples seen, value), as TensorBoard reads them."""
   module = pytest.importorskip(
-      'tensorboard.backend.event_processing.event_accumulator')
+    'tensorboard.backend.event_processing.event_accumulator'
+  )
   reader = module.EventAccumulator(str(folder), purge_orphaned_data=False)
   return {
-      tag: [(event.step, event.value) for event in reader.Scalars(tag)]
-      for tag in reader.Reload().Tags()['scalars']}
+    tag: [(event.step, event.value) for event in reader.Scalars(tag)]
+    for tag in reader.Reload().Tags()['scalars']
+  }
 
 
 def repeatable_logs(folder):
   """Returns both logs, less the figures that differ from run to run."""
   return [
-      line | {'examples_per_second': None}
-      for name in ('metrics.jsonl', 'trace.jsonl')
-      for line in lines(folder / name)]
+    line | {'examples_per_second': None}
+    for name in ('metrics.jsonl', 'trace.jsonl')
+    for line in lines(folder / name)
+  ]
 
 
 def shell(command, cwd):
   """Runs a command as a user would: outside this make, pytest and path."""
   env = {
-      name: value for name, value in os.environ.items()
-      if not name.startswith(('MAKE', 'PYTEST', 'PYTHON', 'ARGS', 'VENV'))}
+    name: value
+    for name, value in os.environ.items()
+    if not name.startswith(('MAKE', 'PYTEST', 'PYTHON', 'ARGS', 'VENV'))
+  }
   result = subprocess.run(
-      ['bash', '-ec', command], cwd=cwd, env=env, capture_output=True,
-      text=True, timeout=2400)
+    ['bash', '-ec', command],
+    cwd=cwd,
+    env=env,
+    capture_output=True,
+    text=True,
+    timeout=2400,
+  )
   assert not result.returncode, result.stdout[-8000:] + result.stderr[-8000:]
   return result.stdout
 

@@ -21,8 +21,11 @@ def readme():
 
 def make_batch(mask):
   rng = np.random.default_rng(0)
-  return {'x': rng.normal(size=(*mask.shape, 3)).astype('f'),
-          'y': rng.integers(2, size=mask.shape), 'mask': mask}
+  return {
+    'x': rng.normal(size=(*mask.shape, 3)).astype('f'),
+    'y': rng.integers(2, size=mask.shape),
+    'mask': mask,
+  }
 
 
 def start(tx=None, **options):
@@ -30,13 +33,20 @@ def start(tx=None, **options):
   return model, nnx.Optimizer(model, tx or optax.sgd(1.0), wrt=nnx.Param)
 
 
-@pytest.mark.parametrize('k, mask', [
-    (1, np.arange(8) < 5), (4, np.array([1, 1, 1, 0, 0, 0, 1, 1])),
-    (4, np.full(8, 0.02, 'f')), (4, np.ones((64, 1100), np.float16))])
+@pytest.mark.parametrize(
+  'k, mask',
+  [
+    (1, np.arange(8) < 5),
+    (4, np.array([1, 1, 1, 0, 0, 0, 1, 1])),
+    (4, np.full(8, 0.02, 'f')),
+    (4, np.ones((64, 1100), np.float16)),
+  ],
+)
 def test_it_makes_the_whole_batchs_update(readme, k, mask):
   batch, (first, _), (model, optimizer) = make_batch(mask), start(), start()
   whole = nnx.value_and_grad(
-      lambda m: readme['loss_fn'](m, batch) / mask.sum(dtype=float))(first)
+    lambda m: readme['loss_fn'](m, batch) / mask.sum(dtype=float)
+  )(first)
   loss = readme['train_step'](model, optimizer, batch, k)
   moved = optax.tree.sub(nnx.state(first), nnx.state(model))
   assert helpers.gap((loss, moved), whole) < 1e-5
@@ -85,7 +95,8 @@ def test_bfloat16_moments_keep_their_type(readme):
 def test_it_carries_the_models_state(readme):
   rngs = nnx.Rngs(0)
   model = nnx.Sequential(
-      nnx.BatchNorm(3, momentum=0.0, rngs=rngs), nnx.Dropout(0.5, rngs=rngs))
+    nnx.BatchNorm(3, momentum=0.0, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
+  )
   optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
   batch, (norm, dropout) = make_batch(np.ones(8)), model.layers
   keys = int(dropout.rngs.count[...])

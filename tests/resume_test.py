@@ -80,7 +80,8 @@ def test_resuming_equals_an_unbroken_run(copy, unbroken, monkeypatch):
 def test_an_ignored_signal_stops_nothing(copy, monkeypatch):
   signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a background job.
   monkeypatch.setattr(
-      train.tracing, 'log', lambda *_: signal.raise_signal(signal.SIGINT))
+    train.tracing, 'log', lambda *_: signal.raise_signal(signal.SIGINT)
+  )
   resume(copy)
   assert helpers.newest(copy) == 6
 
@@ -105,7 +106,8 @@ def test_changes_to_the_result_are_refused(copy, monkeypatch):
   refused(copy, 'with accum_steps', norm='batch', accum_steps=2)
   refused(copy, 'another model', norm='batch')
   monkeypatch.setattr(
-      input_pipeline, 'SAMPLE', helpers.ROOT / 'support' / 'sample.npz')
+    input_pipeline, 'SAMPLE', helpers.ROOT / 'support' / 'sample.npz'
+  )
   refused(copy, 'this dataset', norm='batch')
 
 
@@ -128,7 +130,7 @@ def test_damage_to_any_file_is_harmless_or_named(copy):
   intact, named = checkpoints.load(folder), 0
   for path, body in sorted(helpers.snapshot(folder).items()):
     for at in rng.integers(len(body), size=1) if body else []:
-      flipped = body[:at] + bytes([body[at] ^ 1]) + body[at + 1:]
+      flipped = body[:at] + bytes([body[at] ^ 1]) + body[at + 1 :]
       for damaged in flipped, body[:at]:
         path.write_bytes(damaged)
         try:
@@ -140,8 +142,10 @@ def test_damage_to_any_file_is_harmless_or_named(copy):
   assert named >= 4
 
 
-@pytest.mark.parametrize('text, message', [
-    ('{"format_version": 2}', 'format version 2'), ('{"form', 'unreadable')])
+@pytest.mark.parametrize(
+  'text, message',
+  [('{"format_version": 2}', 'format version 2'), ('{"form', 'unreadable')],
+)
 def test_unreadable_workdir(copy, text, message):
   (copy / 'run.json').write_text(text)
   refused(copy, message)
@@ -167,14 +171,17 @@ def test_format_version_1(stopped):
   """Users have stored these names. To change them, add a migration."""
   assert json.loads((stopped / 'run.json').read_text())['format_version'] == 1
   assert set(checkpoints.load(stopped / 'checkpoints' / '4')) == {
-      'updates', *(f'opt_state.{i}' for i in range(7)),
-      *(f'epoch.{x}' for x in ('loss', 'correct', 'examples', 'metrics.count')),
-      *(f'params.dense{i}.{x}' for x in ('bias', 'kernel') for i in range(3))}
+    'updates',
+    *(f'opt_state.{i}' for i in range(7)),
+    *(f'epoch.{x}' for x in ('loss', 'correct', 'examples', 'metrics.count')),
+    *(f'params.dense{i}.{x}' for x in ('bias', 'kernel') for i in range(3)),
+  }
 
 
 @pytest.fixture
 def no_links(monkeypatch):
   """As on Windows, and on mounts that have no links and no permissions."""
+
   def refuse(*_, **__):
     raise OSError(errno.EPERM, 'A required privilege is not held')
 
@@ -182,8 +189,10 @@ def no_links(monkeypatch):
     monkeypatch.setattr(os, name, refuse)
 
 
-@pytest.mark.parametrize('name', [
-    'lr[0.1]/run', 'a*b? #%20', 'gs:', 'a.__lock', 'x.orbax-checkpoint-tmp'])
+@pytest.mark.parametrize(
+  'name',
+  ['lr[0.1]/run', 'a*b? #%20', 'gs:', 'a.__lock', 'x.orbax-checkpoint-tmp'],
+)
 def test_any_folder_name_saves_and_loads(tmp_path, name, no_links):
   for updates in 1, 2, 3:
     arrays = {'updates': np.array(updates), 'epoch.a/b': np.arange(2.0)}
@@ -194,7 +203,8 @@ def test_any_folder_name_saves_and_loads(tmp_path, name, no_links):
 
 
 def test_a_run_resumes_without_links_and_with_brackets_everywhere(
-    copy, tmp_path, unbroken, no_links, monkeypatch):
+  copy, tmp_path, unbroken, no_links, monkeypatch
+):
   (scratch := tmp_path / 'user[1]').mkdir()
   monkeypatch.setattr(tempfile, 'tempdir', str(scratch))
   resume(path := copy.rename(tmp_path / 'lr[0.1]'))
@@ -204,7 +214,8 @@ def test_a_run_resumes_without_links_and_with_brackets_everywhere(
 
 @pytest.mark.parametrize('file', ['manifest.ocdbt', 'trace.jsonl'])
 def test_a_full_disk_is_named_and_costs_no_checkpoint(
-    copy, unbroken, file, monkeypatch):
+  copy, unbroken, file, monkeypatch
+):
   def fail(path, mode='r', *args, open_file=pathlib.Path.open, **kwargs):
     if file in path.name and copy in path.parents and mode in ('wb', 'ab'):
       raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -222,9 +233,12 @@ def test_a_full_disk_is_named_and_costs_no_checkpoint(
 
 def test_non_finite_state_is_never_saved(tmp_path):
   overflowing = optax.GradientTransformation(
-      lambda _: [jax.numpy.zeros(())], lambda x, s, _: (x, [s[0] + np.inf]))
-  fork = helpers.fork(create_model=helpers.small_model, create_optimizer=(
-      lambda *_: (overflowing, optax.constant_schedule(1.0))))
+    lambda _: [jax.numpy.zeros(())], lambda x, s, _: (x, [s[0] + np.inf])
+  )
+  fork = helpers.fork(
+    create_model=helpers.small_model,
+    create_optimizer=(lambda *_: (overflowing, optax.constant_schedule(1.0))),
+  )
   with pytest.raises(FloatingPointError, match='a weight or other state'):
     fork.train_and_evaluate(make_config(max_updates=1, trace_every=0), tmp_path)
   with pytest.raises(InputError, match='no checkpoint'):
@@ -233,10 +247,18 @@ def test_non_finite_state_is_never_saved(tmp_path):
 
 def test_resuming_keeps_whatever_the_user_did_to_a_log(copy, unbroken):
   [epoch] = helpers.lines(copy / 'metrics.jsonl')
-  edited = b'\r\n'.join([
-      '\ufeff# tried a lower rate'.encode(), b'{"note": "mine", "updates": 99}',
-      json.dumps(epoch | {'tag': 'good'}).encode(), b'', b'[1, 2]',
-      json.dumps({'spread': 1}, indent=2).encode(), b'caf\xe9', b'no line end'])
+  edited = b'\r\n'.join(
+    [
+      '\ufeff# tried a lower rate'.encode(),
+      b'{"note": "mine", "updates": 99}',
+      json.dumps(epoch | {'tag': 'good'}).encode(),
+      b'',
+      b'[1, 2]',
+      json.dumps({'spread': 1}, indent=2).encode(),
+      b'caf\xe9',
+      b'no line end',
+    ]
+  )
   (copy / 'metrics.jsonl').write_bytes(edited)
   later = '{"update": 5, "examples_seen": 60, "remark": "mine too"}\n'
   with (copy / 'trace.jsonl').open('a') as log:
@@ -245,8 +267,9 @@ def test_resuming_keeps_whatever_the_user_did_to_a_log(copy, unbroken):
   resume(copy)
   assert (copy / 'metrics.jsonl').read_bytes().startswith(edited + b'\n')
   ours, theirs = (
-      [x['test_loss'] for _, x in workdirs.read_log(path, 'metrics') if x]
-      for path in (copy, unbroken[0]))
+    [x['test_loss'] for _, x in workdirs.read_log(path, 'metrics') if x]
+    for path in (copy, unbroken[0])
+  )
   assert ours == theirs
   assert {'update': 1, 'remark': 7} in helpers.lines(copy / 'trace.jsonl')
   assert (copy / 'rewound.txt').read_text() == later

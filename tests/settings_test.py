@@ -38,7 +38,9 @@ for argv in json.loads(sys.argv[1]):
 """
 
 
-@pytest.mark.parametrize('overrides, message', [
+@pytest.mark.parametrize(
+  'overrides, message',
+  [
     ({'accumulation': 'multistep'}, "'multistep' is none of scan, multisteps"),
     ({'accumulation': 'x', 'memory_limit_mb': 99}, "'x' is none of scan"),
     ({'acum_steps': 2}, 'Did you mean accum_steps'),
@@ -57,7 +59,9 @@ for argv in json.loads(sys.argv[1]):
     ({'resume': 'no'}, 'type bool'),
     ({'dataset': 'nowhere.npz'}, 'neither a path'),
     ({'memory_limit_mb': 1}, 'No k fits.*at least 6.30'),
-    ({'batch_size': 64, 'accum_steps': 10}, 'multiple of accum_steps=10')])
+    ({'batch_size': 64, 'accum_steps': 10}, 'multiple of accum_steps=10'),
+  ],
+)
 def test_bad_config(tmp_path, overrides, message):
   with pytest.raises(InputError, match=message):
     train.train_and_evaluate({**make_config(), **overrides}, tmp_path / 'run')
@@ -101,22 +105,25 @@ def test_own_keys_are_kept_and_missing_ones_take_their_defaults():
 
 def test_flags(example, tmp_path):
   (file := tmp_path / 'C:' / 'mine.py').parent.mkdir()
-  file.write_text('import ml_collections\n'
-                  'def get_config(arg=None):\n'
-                  '  return ml_collections.ConfigDict({"arg": arg})')
+  file.write_text(
+    'import ml_collections\n'
+    'def get_config(arg=None):\n'
+    '  return ml_collections.ConfigDict({"arg": arg})'
+  )
   cases = {
-      '--config=Quick --config.dataset x': '"dataset": "x".*"num_epochs": 5',
-      f'--config={file} --config.seed=7': '"seed": 7.*"arg": null',
-      f'--config={file}:D:/data': '"arg": "D:/data"',
-      '--config.resume': '"resume": true',
-      '--config.acum_steps=2': '^Error: .*acum_steps',
-      '--config.batch_size=many': '^Error: .*batch_size',
-      '--config=quik': '^Error: .*quik',
-      '--config=models.py': '^Error: .*get_config',
-      '--wrkdir=x': '^Error: .*wrkdir',
-      'accum_steps=2': '^Error: .*--config.KEY=VALUE',
-      '--process_id=1': '^Error: .*--coordinator_address',
-      '--workdir=RESOURCE_EXHAUSTED': '(?s)^Error: RESOURCE.*accum_steps'}
+    '--config=Quick --config.dataset x': '"dataset": "x".*"num_epochs": 5',
+    f'--config={file} --config.seed=7': '"seed": 7.*"arg": null',
+    f'--config={file}:D:/data': '"arg": "D:/data"',
+    '--config.resume': '"resume": true',
+    '--config.acum_steps=2': '^Error: .*acum_steps',
+    '--config.batch_size=many': '^Error: .*batch_size',
+    '--config=quik': '^Error: .*quik',
+    '--config=models.py': '^Error: .*get_config',
+    '--wrkdir=x': '^Error: .*wrkdir',
+    'accum_steps=2': '^Error: .*--config.KEY=VALUE',
+    '--process_id=1': '^Error: .*--coordinator_address',
+    '--workdir=RESOURCE_EXHAUSTED': '(?s)^Error: RESOURCE.*accum_steps',
+  }
   argvs = [*map(str.split, cases), ['--workdir=BUG']]
   out = helpers.python('-c', MAIN, json.dumps(argvs), cwd=example).stdout
   *ends, bug = map(json.loads, out.splitlines())
@@ -141,10 +148,15 @@ def test_without_the_toolkit_it_says_how_to_get_it(monkeypatch, tiny):
 @pytest.mark.usefixtures('small_model')
 def test_a_limit_picks_the_smallest_k_that_fits(tmp_path, capsys):
   config = make_config(
-      batch_size=256, accum_steps=7, trace_every=0, max_updates=0)
+    batch_size=256, accum_steps=7, trace_every=0, max_updates=0
+  )
   peak = sizes.Sizes(
-      config, helpers.small_model(config), train.create_optimizer(config, 1)[0],
-      train.strategies, input_pipeline.load('sample')[0]).of('scan', 2)['peak']
+    config,
+    helpers.small_model(config),
+    train.create_optimizer(config, 1)[0],
+    train.strategies,
+    input_pipeline.load('sample')[0],
+  ).of('scan', 2)['peak']
   for limit, k in (peak, 2), (peak - 1, 4):
     config.memory_limit_mb = limit / 2**20
     train.train_and_evaluate(config, tmp_path)
@@ -154,8 +166,13 @@ def test_a_limit_picks_the_smallest_k_that_fits(tmp_path, capsys):
 
 @pytest.mark.usefixtures('small_model')
 def test_the_floor_that_is_named_is_accepted(tmp_path):
-  config = make_config(batch_size=4, memory_limit_mb=0.06, max_updates=1,
-                       momentum=0.0, accumulation='multisteps')
+  config = make_config(
+    batch_size=4,
+    memory_limit_mb=0.06,
+    max_updates=1,
+    momentum=0.0,
+    accumulation='multisteps',
+  )
   with pytest.raises(InputError, match='at least') as refusal:
     train.train_and_evaluate(config, tmp_path)
   floor = float(re.search(r'at least (\S+)', str(refusal.value))[1])

@@ -31,7 +31,8 @@ def test_sequence_model_with_unequal_token_counts(name):
 
   def losses(model, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(
-        model(tokens[:, :-1]), tokens[:, 1:])
+      model(tokens[:, :-1]), tokens[:, 1:]
+    )
 
   def loss_fn(model, batch):
     mask = batch['mask']
@@ -69,9 +70,15 @@ def test_a_loss_that_comes_with_a_count_of_0_is_kept(name, w):
 @splitting
 def test_a_step_returns_its_records_stacked(name):
   records = Steps(name, linear_loss, SGD, 2, Weight(1.0))(
-      gradients([1, 2, 3, 4]))
-  expected = {'loss': [3, 7], 'count': [2, 2], 'watched_grad_sum': [3, 7],
-              'watched_accumulator': [3, 10], 'watched_value': [1, 1]}
+    gradients([1, 2, 3, 4])
+  )
+  expected = {
+    'loss': [3, 7],
+    'count': [2, 2],
+    'watched_grad_sum': [3, 7],
+    'watched_accumulator': [3, 10],
+    'watched_value': [1, 1],
+  }
   assert {name: records[name].tolist() for name in expected} == expected
 
 
@@ -131,14 +138,17 @@ def test_each_strategy_runs_train_pys_micro_step(name):
 
 
 @pytest.mark.skipif(
-    not hasattr(nnx, 'set_graph_updates'), reason='needs a newer Flax')
+  not hasattr(nnx, 'set_graph_updates'), reason='needs a newer Flax'
+)
 @pytest.mark.parametrize('name', ['scan', 'multisteps'])
 def test_tree_mode_gives_the_same_model(name):
   def trained():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(
-        nnx.Linear(2, 3, rngs=rngs), nnx.BatchNorm(3, rngs=rngs),
-        nnx.Dropout(0.5, rngs=rngs))
+      nnx.Linear(2, 3, rngs=rngs),
+      nnx.BatchNorm(3, rngs=rngs),
+      nnx.Dropout(0.5, rngs=rngs),
+    )
     # A new loss gets a new train.py, which reads the mode as it is imported.
     steps = Steps(name, lambda m, b: (m(b['x']).max(), 4, ()), SGD, 2, model)
     for _ in range(2):

@@ -31,12 +31,22 @@ def run(example, tmp_path_factory):
   """A run of main.py under `multisteps`, with warnings as errors."""
   path = tmp_path_factory.mktemp('run')
   config = make_config(accumulation='MultiSteps', trace_every=4)
-  result = helpers.python('-W', 'error', 'main.py', f'--workdir={path}',
-                          *helpers.flags(config), cwd=example)
+  result = helpers.python(
+    '-W',
+    'error',
+    'main.py',
+    f'--workdir={path}',
+    *helpers.flags(config),
+    cwd=example,
+  )
   return types.SimpleNamespace(
-      path=path, out=result.stdout, err=result.stderr,
-      metrics=lines(path / 'metrics.jsonl'), trace=lines(path / 'trace.jsonl'),
-      sizes=json.loads((path / 'memory.json').read_text()))
+    path=path,
+    out=result.stdout,
+    err=result.stderr,
+    metrics=lines(path / 'metrics.jsonl'),
+    trace=lines(path / 'trace.jsonl'),
+    sizes=json.loads((path / 'memory.json').read_text()),
+  )
 
 
 def test_console_is_quiet_and_narrow(run):
@@ -51,7 +61,8 @@ def test_first_table_can_be_checked_by_hand(run):
   first = run.out.partition('update 3,')[0]
   rows = [row.split() for row in re.findall(r'^ +\d +\d .*', first, re.M)]
   _, count, loss, gradient, accumulator, value, *memory = np.array(
-      rows, float).T
+    rows, float
+  ).T
   assert accumulator == approx(gradient.cumsum(), abs=2e-4)
 
   def line(label):
@@ -74,8 +85,9 @@ def test_the_closing_table_sets_the_strategies_side_by_side(run):
   assert re.search('scan, 4 x 4 +multisteps, 4 x 4 +whole batch', run.out)
   peaks = re.search('^ *peak (.*)', run.out, re.M)[1].split()
   assert list(map(float, peaks[1:])) == approx(
-      [x['peak'] / 2**20 for x in (run.sizes, run.sizes['whole_batch'])],
-      abs=0.006)
+    [x['peak'] / 2**20 for x in (run.sizes, run.sizes['whole_batch'])],
+    abs=0.006,
+  )
   assert run.out.count('leave out') == 3  # Each table says what.
   for part in 'params', 'optimizer_state', 'accumulator':
     assert run.sizes[part] == approx(4 * 824_458, abs=8)
@@ -86,9 +98,11 @@ def test_a_peak_is_xlas_own(name):
   config, k = make_config(), 1 if name == 'none' else 4
   model, tx = helpers.small_model(config), optax.adam(1.0)
   sizes = train.sizes.Sizes(
-      config, model, tx, train.strategies, input_pipeline.load('sample')[0])
+    config, model, tx, train.strategies, input_pipeline.load('sample')[0]
+  )
   optimizer = nnx.Optimizer(
-      model, train.strategies(tx, k)[name][1], wrt=nnx.Param)
+    model, train.strategies(tx, k)[name][1], wrt=nnx.Param
+  )
   batches = input_pipeline.cut(sizes.batch, k)
   one, waiting = input_pipeline.unstack(batches)[0], 0
   if name == 'multisteps':
@@ -100,8 +114,13 @@ def test_a_peak_is_xlas_own(name):
   else:
     step = train.scan_update.lower(model, optimizer, batches)
   x = step.compile().memory_analysis()
-  peak = (x.argument_size_in_bytes + x.temp_size_in_bytes + waiting
-          + x.output_size_in_bytes - x.alias_size_in_bytes)
+  peak = (
+    x.argument_size_in_bytes
+    + x.temp_size_in_bytes
+    + waiting
+    + x.output_size_in_bytes
+    - x.alias_size_in_bytes
+  )
   assert sizes.of(name, k)['micro_step_peak'] == approx(peak, abs=200)
 
 
@@ -109,15 +128,18 @@ def test_memory_is_measured_for_the_printed_updates(run):
   for row in run.trace[:8]:
     assert row['bytes_after_forward'] > row['bytes_before']
     assert row['bytes_after_backward'] - row['bytes_before'] == approx(
-        4 * 824_458, abs=64)
+      4 * 824_458, abs=64
+    )
   assert not any(row.get('bytes_before') for row in run.trace[8:])
   assert run.trace[7]['difference'] < 1e-6  # The short superbatch.
 
 
 def test_reference_lists_every_field(run):
   text = helpers.page('docs/reference.md')
-  stored = [json.loads((run.path / name).read_text())
-            for name in ('memory.json', 'run.json')]
+  stored = [
+    json.loads((run.path / name).read_text())
+    for name in ('memory.json', 'run.json')
+  ]
   fields = {key for line in run.trace + run.metrics + stored for key in line}
   assert [field for field in fields if f'`{field}`' not in text] == []
 
@@ -136,24 +158,31 @@ def test_trace(run):
 
 def test_metrics_score_every_example(run):
   assert [(m['epoch'], m['updates'], m['examples']) for m in run.metrics] == [
-      (1, 3, 40), (2, 6, 40)]
+    (1, 3, 40),
+    (2, 6, 40),
+  ]
   test = input_pipeline.load('sample')[1]
   logits = jax.jit(lambda model: model(np.float32(test.images / 255)))(
-      train.load_model(run.path))
+    train.load_model(run.path)
+  )
   loss = optax.softmax_cross_entropy_with_integer_labels(logits, test.labels)
   assert run.metrics[-1]['test_loss'] == approx(loss.mean().item(), rel=1e-5)
   assert run.metrics[-1]['test_accuracy'] == approx(
-      np.mean(logits.argmax(1) == test.labels))
+    np.mean(logits.argmax(1) == test.labels)
+  )
 
 
 def test_tensorboard_reads_the_same_figures(run):
   pytest.importorskip('tensorboardX')
   events = helpers.events(run.path)
   assert events['test_loss'] == [
-      (m['examples_seen'], approx(m['test_loss'])) for m in run.metrics]
+    (m['examples_seen'], approx(m['test_loss'])) for m in run.metrics
+  ]
   assert events['trace/grad_norm'] == [
-      (row['examples_seen'], approx(row['grad_norm']))
-      for row in run.trace if row['examples']]
+    (row['examples_seen'], approx(row['grad_norm']))
+    for row in run.trace
+    if row['examples']
+  ]
 
 
 def test_pictures_show_the_logs(run):
@@ -163,7 +192,8 @@ def test_pictures_show_the_logs(run):
   assert list(curve.get_ydata()) == [m['test_accuracy'] for m in run.metrics]
   teeth, tooth = plots.update(run.path).axes[1].lines
   assert list(teeth.get_ydata() * 2**20) == [
-      row[name] for row in run.trace[:4] for name in BYTES]
+    row[name] for row in run.trace[:4] for name in BYTES
+  ]
   whole = run.trace[3]['whole_batch']
   assert list(tooth.get_ydata() * 2**20) == [whole[name] for name in BYTES]
 
@@ -188,8 +218,9 @@ def test_flipping_the_switch_keeps_the_earlier_run(tmp_path, caplog):
   assert before.pop(tmp_path / 'notes.txt') == b'mine'
   assert (tmp_path / 'notes.txt').exists()
   assert helpers.snapshot(tmp_path / 'run_2') == {
-      tmp_path / 'run_2' / path.relative_to(tmp_path): body
-      for path, body in before.items()}
+    tmp_path / 'run_2' / path.relative_to(tmp_path): body
+    for path, body in before.items()
+  }
   assert lines(tmp_path / 'trace.jsonl') == []
   assert not [r for r in caplog.records if r.levelno >= logging.WARNING]
 
@@ -206,19 +237,27 @@ def test_nothing_compiles_after_the_first_epoch(tmp_path, monkeypatch):
   monkeypatch.setattr(train, 'evaluate', counting_evaluate)
   jax.clear_caches()  # Earlier tests' programs would hide a late one.
   jax.monitoring.register_event_duration_secs_listener(
-      lambda event, *_, **__: compiled.append(event))
+    lambda event, *_, **__: compiled.append(event)
+  )
   train.train_and_evaluate(make_config(num_epochs=3), tmp_path)
   assert at_each_test[2] == at_each_test[0] > 0
 
 
 @pytest.mark.usefixtures('small_model')
 def test_other_options_and_a_batch_larger_than_the_data(
-    tmp_path, capsys, monkeypatch):
+  tmp_path, capsys, monkeypatch
+):
   monkeypatch.setattr(workdirs, 'events', None)  # As without tensorboardX.
   monkeypatch.setattr(sys.stdout, 'isatty', lambda: True)
   config = make_config(
-      norm='batch', optimizer='adamw', learning_rate=1e-2, dropout_rate=0.1,
-      accumulation='loop', batch_size=64, num_epochs=3)
+    norm='batch',
+    optimizer='adamw',
+    learning_rate=1e-2,
+    dropout_rate=0.1,
+    accumulation='loop',
+    batch_size=64,
+    num_epochs=3,
+  )
   model = train.train_and_evaluate(config, tmp_path)
   out, metrics = capsys.readouterr().out, lines(tmp_path / 'metrics.jsonl')
   assert 'explain that: BatchNorm, which sees one micro-batch at a time.' in out
@@ -240,14 +279,19 @@ def test_divergence_stops_the_run_and_is_not_saved(tmp_path):
 
 @pytest.mark.usefixtures('small_model')
 def test_no_updates_and_an_accelerators_own_figures(
-    tmp_path, capsys, monkeypatch):
-  stats = {'bytes_limit': 2**35, 'peak_bytes_in_use': 2**30,
-           'peak_bytes_reserved': 2**32}
+  tmp_path, capsys, monkeypatch
+):
+  stats = {
+    'bytes_limit': 2**35,
+    'peak_bytes_in_use': 2**30,
+    'peak_bytes_reserved': 2**32,
+  }
   monkeypatch.setattr(type(jax.devices()[0]), 'memory_stats', lambda _: stats)
   model = train.train_and_evaluate(make_config(max_updates=0), tmp_path)
   assert not model.dense2.bias[...].any()
-  assert re.search('(?s)in_use.* 1024.00 MiB.*reserved.* 4096.00 MiB',
-                   capsys.readouterr().out)
+  assert re.search(
+    '(?s)in_use.* 1024.00 MiB.*reserved.* 4096.00 MiB', capsys.readouterr().out
+  )
   sizes = json.loads((tmp_path / 'memory.json').read_text())
   assert sizes['peak_bytes_reserved'] == 2**32
 
@@ -256,20 +300,24 @@ def test_no_updates_and_an_accelerators_own_figures(
 @pytest.mark.usefixtures('small_model')
 def test_watching_leaves_the_weights_alone(tmp_path, name):
   traced, untraced = (
-      train.train_and_evaluate(
-          make_config(accumulation=name, num_epochs=1, trace_every=n), tmp_path)
-      for n in (1, 0))
+    train.train_and_evaluate(
+      make_config(accumulation=name, num_epochs=1, trace_every=n), tmp_path
+    )
+    for n in (1, 0)
+  )
   assert gap(traced, untraced) == 0
 
 
 @pytest.mark.usefixtures('small_model')
 def test_what_would_not_fit_is_skipped_with_a_word(
-    tmp_path, capsys, monkeypatch):
+  tmp_path, capsys, monkeypatch
+):
   config = make_config(batch_size=4096, accum_steps=8, max_updates=1)
 
   def run(limit):
-    monkeypatch.setattr(type(jax.devices()[0]), 'memory_stats',
-                        lambda _: {'bytes_limit': limit})
+    monkeypatch.setattr(
+      type(jax.devices()[0]), 'memory_stats', lambda _: {'bytes_limit': limit}
+    )
     train.train_and_evaluate(config, tmp_path)
     return capsys.readouterr().out, lines(tmp_path / 'trace.jsonl')[-1]
 
@@ -284,11 +332,14 @@ def test_what_would_not_fit_is_skipped_with_a_word(
   assert not row.get('bytes_before')
 
 
-@pytest.mark.parametrize('rows, skipped, error', [
-    (4, 'replay', jax.errors.JaxRuntimeError), (16, 'whole batch', ValueError)])
+@pytest.mark.parametrize(
+  'rows, skipped, error',
+  [(4, 'replay', jax.errors.JaxRuntimeError), (16, 'whole batch', ValueError)],
+)
 @pytest.mark.usefixtures('small_model')
 def test_a_replay_that_runs_out_of_memory_stops_nothing(
-    tmp_path, capsys, monkeypatch, rows, skipped, error):
+  tmp_path, capsys, monkeypatch, rows, skipped, error
+):
   def exhausted(score, model, batch, held, passes=train.tracing.passes):
     if len(batch['mask']) >= rows:
       raise error('RESOURCE_EXHAUSTED: Out of memory')
@@ -305,7 +356,8 @@ def test_a_replay_that_runs_out_of_memory_stops_nothing(
 
 @pytest.mark.usefixtures('small_model')
 def test_a_compiler_that_refuses_the_whole_batch_stops_nothing(
-    tmp_path, capsys, monkeypatch):
+  tmp_path, capsys, monkeypatch
+):
   def refuse(lowered, *args, compile_=jax.stages.Lowered.compile):
     if '<12x784' in lowered.as_text():
       raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Ran out of memory')

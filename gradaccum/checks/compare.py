@@ -73,8 +73,10 @@ class Sampler:
     sizes, rng = np.array(list(self.sizes.values())), np.random.default_rng(0)
     self.strides = np.clip(sizes // 4096, 1, max(16, sizes.sum() // 2**19))
     self.counts = sizes // self.strides
-    self.picks = [stride * np.arange(n) + rng.integers(stride, size=n)
-                  for stride, n in zip(self.strides, self.counts, strict=True)]
+    self.picks = [
+      stride * np.arange(n) + rng.integers(stride, size=n)
+      for stride, n in zip(self.strides, self.counts, strict=True)
+    ]
 
     second, gaps = self._align(first if second is None else second), []
     for name, picks in zip(first, self.picks, strict=True):
@@ -90,13 +92,16 @@ class Sampler:
   def _align(self, result: Any) -> dict[str, np.ndarray]:
     arrays = {name: x for name, x in trees.arrays(result) if x.size}
     if arrays.keys() <= self.sizes.keys():  # PyTorch leaves out unused arrays.
-      arrays = {name: arrays.get(name, np.broadcast_to(0.0, size))
-                for name, size in self.sizes.items()}
+      arrays = {
+        name: arrays.get(name, np.broadcast_to(0.0, size))
+        for name, size in self.sizes.items()
+      }
     sizes, due = [x.size for x in arrays.values()], list(self.sizes.values())
     if sizes != due:
       raise NoComparison(
-          f"Can't tell: arrays of sizes {listed(sizes)} can't be compared "
-          f"with the large batch's, of {listed(due)}.")
+        f"Can't tell: arrays of sizes {listed(sizes)} can't be compared "
+        f"with the large batch's, of {listed(due)}."
+      )
     return dict(zip(self.sizes, arrays.values(), strict=True))
 
   def read(self, result: Any, subject: str = '', fill: Any = 0) -> np.ndarray:
@@ -104,10 +109,13 @@ class Sampler:
     arrays = self._align(result).values()
     self.norms.append(math.hypot(*(_norm(x)[0] for x in arrays)))
     if subject and not math.isfinite(self.norms[-1]):
-      raise NoComparison(f'{subject} has NaNs or infinities. Look for a '
-                         'micro-batch of padding alone, whose mean is 0 / 0.')
-    x = np.concatenate([
-        x[i].astype(float) for x, i in zip(arrays, self.picks, strict=True)])
+      raise NoComparison(
+        f'{subject} has NaNs or infinities. Look for a '
+        'micro-batch of padding alone, whose mean is 0 / 0.'
+      )
+    x = np.concatenate(
+      [x[i].astype(float) for x, i in zip(arrays, self.picks, strict=True)]
+    )
     return np.where(np.isfinite(x), x, fill)
 
   def per_array(self, x: np.ndarray) -> np.ndarray:
@@ -136,8 +144,13 @@ class Baseline:
     coarse: whether the measured error is more than float32 makes.
   """
 
-  def __init__(self, sampler: Sampler, others: list[np.ndarray],
-               whole: np.ndarray, most: Any = math.inf) -> None:
+  def __init__(
+    self,
+    sampler: Sampler,
+    others: list[np.ndarray],
+    whole: np.ndarray,
+    most: Any = math.inf,
+  ) -> None:
     self.sampler, self.whole = sampler, whole
     self.scale = np.minimum(most, np.max([self.gap(x) for x in others], axis=0))
     grid = functools.reduce(np.fmin, map(_last_bit, [whole, *others]))
@@ -151,7 +164,8 @@ class Baseline:
     return self.sampler.per_array(x - self.whole)
 
   def measure(
-      self, once: np.ndarray, twice: np.ndarray, thrice: np.ndarray) -> None:
+    self, once: np.ndarray, twice: np.ndarray, thrice: np.ndarray
+  ) -> None:
     """Measures the rounding error, from results with each example repeated.
 
     That leaves a mean as it was, except that thirds round differently.
@@ -175,7 +189,8 @@ class Baseline:
     is_zero = own > scale * max(APART * own.sum() / scale.sum(), 1 / APART)
     typical = own[~is_zero].sum() / scale.sum()
     self.noise = np.max(
-        [self.noise, own, scale * typical, scale * is_zero], axis=0)
+      [self.noise, own, scale * typical, scale * is_zero], axis=0
+    )
     error[np.repeat(is_zero, self.sampler.counts)] = 0
     self.jump = max(self.jump, error.max())
     self.coarse |= typical > FLOAT32 / 10
@@ -188,8 +203,10 @@ class Baseline:
 
   def passes(self, x: np.ndarray, slack: float = 1) -> bool:
     gap = self.gap(x)
-    return bool((gap <= slack * self.limit()).all() and
-                gap.sum() <= MOST_PASSED * self.scale.sum())
+    return bool(
+      (gap <= slack * self.limit()).all()
+      and gap.sum() <= MOST_PASSED * self.scale.sum()
+    )
 
   def fails(self, x: np.ndarray) -> bool:
     """Whether the difference is far more than rounding.
@@ -198,7 +215,7 @@ class Baseline:
     Adam or Lion flips. There the difference must be gross, over all arrays.
     """
     gap, sizes = self.gap(x), self.sampler.counts * self.sampler.strides
-    squares = self.sampler.per_array((x - self.whole)**2)
+    squares = self.sampler.per_array((x - self.whole) ** 2)
     # gap**2 / squares counts the numbers that differ. One alone may be a flip.
     is_dense = gap**2 >= squares * np.maximum(FEW * sizes, 1.5 * (sizes > 1))
     if not self.coarse and (is_dense & (gap > self.limit(FAIL))).any():
@@ -239,8 +256,14 @@ class Baseline:
 
   def _name(self, start: str, chosen: np.ndarray) -> str:
     names = list(itertools.compress(self.sampler.sizes, chosen))
-    return (f'{start} {len(names)} of the {len(chosen)} arrays: '
-            f'{listed(names, 16)}. ') if names else ''
+    return (
+      (
+        f'{start} {len(names)} of the {len(chosen)} arrays: '
+        f'{listed(names, 16)}. '
+      )
+      if names
+      else ''
+    )
 
 
 @np.errstate(invalid='ignore', over='ignore')
@@ -248,7 +271,9 @@ def _norm(x: np.ndarray, y: np.ndarray | None = None) -> tuple[float, int]:
   """Returns the norm of x - y and where it peaks, without a copy."""
   squares, peaks = 0.0, []
   for i in range(0, x.size, step := 2**18):
-    gap = abs(x[i:i + step].astype(float) - (0 if y is None else y[i:i + step]))
+    gap = abs(
+      x[i : i + step].astype(float) - (0 if y is None else y[i : i + step])
+    )
     squares += np.square(gap).sum()
     peaks.append((gap.max(), i + int(gap.argmax())))
   return math.sqrt(squares), max(peaks)[1]
@@ -270,8 +295,9 @@ def percent(x: float) -> str:
 
 
 def listed(items: Any, most: int = 8) -> str:
-  texts = [f'{round(x, 5) + 0:.3g}' if isinstance(x, float) else str(x)
-           for x in items]
+  texts = [
+    f'{round(x, 5) + 0:.3g}' if isinstance(x, float) else str(x) for x in items
+  ]
   if len(texts) > most:
-    texts = [*texts[:most - 2], '...', texts[-1]]
+    texts = [*texts[: most - 2], '...', texts[-1]]
   return ', '.join(texts)

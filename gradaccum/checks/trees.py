@@ -18,7 +18,8 @@ def _map(f: Callable, tree: Any, path: tuple = ()) -> Any:
     if not (pairs and pairs[0][1] is tree):
       name = functools.partial(jax.tree_util.keystr, simple=True, separator='.')
       return structure.unflatten(
-          _map(f, x, (*path, name(keys))) for keys, x in pairs)
+        _map(f, x, (*path, name(keys))) for keys, x in pairs
+      )
 
   if isinstance(tree, Mapping):
     items = {key: _map(f, x, (*path, key)) for key, x in tree.items()}
@@ -45,22 +46,27 @@ def _leaves(tree: Any) -> dict[str, Any]:
 def examples(data: Any) -> tuple[int, Callable[[np.ndarray], Any]]:
   """Returns the number of examples, and a function that selects by position."""
   is_list = isinstance(data, list)
-  shapes = {name: tuple(getattr(x, 'shape', ()))
-            for name, x in _leaves(data[:8] if is_list else data).items()}
+  shapes = {
+    name: tuple(getattr(x, 'shape', ()))
+    for name, x in _leaves(data[:8] if is_list else data).items()
+  }
   lengths = {shape[:1] for shape in shapes.values()}
   aligned = len(lengths) == 1 and lengths != {()}
 
   # A list holds examples, unless it looks like [images, labels]: arrays of one
   # length, which are fewer than four or differ in shape.
   if is_list:
-    kinds = {str([getattr(x, 'shape', ()) for x in _leaves(item).values()])
-             for item in data[:8]}
+    kinds = {
+      str([getattr(x, 'shape', ()) for x in _leaves(item).values()])
+      for item in data[:8]
+    }
     if not aligned or (len(data) >= 4 and len(kinds) == 1):
       return len(data), lambda chosen: [data[i] for i in chosen]
   if not aligned:
     raise ValueError(
-        f'Cannot split {textwrap.shorten(str(shapes), 400)}. Each must be an '
-        'array with the examples on its first axis. Keep anything else out.')
+      f'Cannot split {textwrap.shorten(str(shapes), 400)}. Each must be an '
+      'array with the examples on its first axis. Keep anything else out.'
+    )
   return lengths.pop()[0], lambda chosen: _map(lambda _, x: x[chosen], data)
 
 
@@ -78,6 +84,7 @@ def arrays(tree: Any) -> Iterator[tuple[str, np.ndarray]]:
 @np.errstate(invalid='ignore')
 def nudged(tree: Any) -> Any:
   """Changes float32's last bits, except in whole numbers such as a mask's."""
+
   def nudge(_: str, x: Any) -> Any:
     is_float = hasattr(x, 'round') and 'float' in str(getattr(x, 'dtype', ''))
     return x + x * (x != x.round()) * 2**-22 if is_float else x

@@ -14,8 +14,9 @@ _NEAR = 0.1  # Weights differ by less from batch to batch; gradients by more.
 _EQUAL = 4e-3  # Clipped results, or Adam's first steps, are this close in size.
 
 
-def check(gradient: Callable, superbatch: Any, k: int, *,
-          reference: Any = None) -> Verdict:
+def check(
+  gradient: Callable, superbatch: Any, k: int, *, reference: Any = None
+) -> Verdict:
   """Tests one update of an accumulation loop, in JAX, PyTorch or NumPy.
 
   Args:
@@ -30,8 +31,10 @@ def check(gradient: Callable, superbatch: Any, k: int, *,
   """
   count, select = trees.examples(superbatch)
   if k < 2 or not count or count % k:
-    raise ValueError(f'Cannot split {count} examples into k = {k}. Check with '
-                     'k = 2 or more, and pad the examples to a multiple of k.')
+    raise ValueError(
+      f'Cannot split {count} examples into k = {k}. Check with '
+      'k = 2 or more, and pad the examples to a multiple of k.'
+    )
 
   def run(*groups: np.ndarray, nudge: bool = False) -> Any:
     batch = select(np.concatenate(groups))
@@ -39,12 +42,15 @@ def check(gradient: Callable, superbatch: Any, k: int, *,
 
   groups = np.split(everything := np.arange(count), k)
   first = dict(trees.arrays(select(0 * everything)))  # Copies of example 0.
-  alike = all(np.array_equal(x, first.get(name, ()))
-              for name, x in trees.arrays(superbatch))
+  alike = all(
+    np.array_equal(x, first.get(name, ()))
+    for name, x in trees.arrays(superbatch)
+  )
   try:
     sampler = compare.Sampler(  # The second call may reuse the first's arrays.
-        {name: x.copy() for name, x in trees.arrays(run(everything))},
-        run(*groups))
+      {name: x.copy() for name, x in trees.arrays(run(everything))},
+      run(*groups),
+    )
     return _judge(Update(run, groups, sampler, alike), reference)
   except compare.NoComparison as error:
     return Verdict('unknown', str(error))
@@ -58,8 +64,13 @@ class Update:
   however little the examples differ.
   """
 
-  def __init__(self, run: Callable, groups: list[np.ndarray],
-               sampler: compare.Sampler, from_zero: bool) -> None:
+  def __init__(
+    self,
+    run: Callable,
+    groups: list[np.ndarray],
+    sampler: compare.Sampler,
+    from_zero: bool,
+  ) -> None:
     self.run, self.groups, self.sampler = run, groups, sampler
     whole, self.split = sampler.first, sampler.second
     if not sampler.norms[0]:
@@ -72,18 +83,28 @@ class Update:
     self.like_weights = max(sampler.difference, *distances[:2]) < _NEAR
 
     # Unless something caps it, fewer examples give a larger gradient.
-    growths = (max(sampler.norms[2:]) / sampler.norms[0],
-               max(abs(x).max() for x in others) / (abs(whole).max() or 1))
+    growths = (
+      max(sampler.norms[2:]) / sampler.norms[0],
+      max(abs(x).max() for x in others) / (abs(whole).max() or 1),
+    )
     pinned = len(whole) == 1 and max(distances) < compare.RESIDUE
-    self.clipped = not from_zero and (pinned or not self.like_weights) and any(
-        abs(x - 1) < _EQUAL for x in growths)
+    self.clipped = (
+      not from_zero
+      and (pinned or not self.like_weights)
+      and any(abs(x - 1) < _EQUAL for x in growths)
+    )
 
     # A sum rounds as its terms do, even where they cancel.
-    terms = [sampler.per_array(x - whole) * len(part) / count
-             for x, part in zip(others, parts, strict=True)]
+    terms = [
+      sampler.per_array(x - whole) * len(part) / count
+      for x, part in zip(others, parts, strict=True)
+    ]
     self.base = compare.Baseline(
-        sampler, others + [0 * whole] * (from_zero or pinned), whole,
-        most=np.max([sampler.per_array(whole), *terms], axis=0))
+      sampler,
+      others + [0 * whole] * (from_zero or pinned),
+      whole,
+      most=np.max([sampler.per_array(whole), *terms], axis=0),
+    )
 
   def call(self, *groups: np.ndarray, nudge: bool = False) -> np.ndarray:
     return self.sampler.read(self.run(*groups, nudge=nudge))
@@ -99,8 +120,9 @@ class Update:
     """Returns what stands against a pass, if anything does."""
     base, split, difference = self.base, self.split, self.sampler.difference
     if changed := not base.passes(split):
-      if (base.is_random(base.whole, self.call(np.concatenate(self.groups))) or
-          base.is_random(split, self.call(*self.groups))):
+      if base.is_random(
+        base.whole, self.call(np.concatenate(self.groups))
+      ) or base.is_random(split, self.call(*self.groups)):
         return Verdict('random', explain.RANDOM, difference)
       self.measure()
 
@@ -110,28 +132,40 @@ class Update:
       found = self._explain() if changed else None
     if found is None:
       return None
-    seen = (f'k = {len(self.groups)} changes the result by '
-            f'{compare.percent(difference)}. ')
-    seen = (f"Can't tell: {seen}" if found.cause == 'rounding' else
-            f'Fail: {seen}{base.differing(split)}')
+    seen = (
+      f'k = {len(self.groups)} changes the result by '
+      f'{compare.percent(difference)}. '
+    )
+    seen = (
+      f"Can't tell: {seen}"
+      if found.cause == 'rounding'
+      else f'Fail: {seen}{base.differing(split)}'
+    )
     return dataclasses.replace(
-        found, text=seen + found.text, difference=difference)
+      found, text=seen + found.text, difference=difference
+    )
 
   def _explain(self) -> Verdict | None:
     base, sampler, split = self.base, self.sampler, self.split
     differs = base.gap(split) > base.limit()
     arrays = differs if differs.any() else ~differs
     count = (sampler.counts * sampler.strides)[arrays].sum()
-    gap, scale, limit, grid = (x[arrays].sum() / count for x in (
-        base.gap(split), base.scale, base.limit(), base.grid))
+    gap, scale, limit, grid = (
+      x[arrays].sum() / count
+      for x in (base.gap(split), base.scale, base.limit(), base.grid)
+    )
     if base.passes(split) and gap <= explain.SLIGHT * scale:
       return None
 
     sample, k = np.flatnonzero(arrays.repeat(sampler.counts)), len(self.groups)
     if len(sample) > (most := max(2**20 // k**2, 8 * k)):  # To save memory.
       sample = np.random.default_rng(0).choice(sample, most)
-    fit = explain.Fit(lambda *groups: self.call(*groups)[sample], self.groups,
-                      base.whole[sample], split[sample])
+    fit = explain.Fit(
+      lambda *groups: self.call(*groups)[sample],
+      self.groups,
+      base.whole[sample],
+      split[sample],
+    )
     grid *= fit.is_sure
     tolerance = min(limit + grid, explain.RESIDUAL * gap, _NEAR * scale)
     fits = fit.misfit <= tolerance and (fit.is_sure or not self.like_weights)
@@ -143,15 +177,23 @@ class Update:
       return None
     # A long sum of 16-bit numbers can be off by any amount.
     if not (is_explained or base.fails(split)) or (
-        not fits and base.is_16_bit(split)):
+      not fits and base.is_16_bit(split)
+    ):
       return Verdict('rounding', explain.ROUNDING)
 
     if fits:
-      return Verdict('weighting', fit.describe(), right=fit.right.tolist(),
-                     used=fit.used.tolist())
+      return Verdict(
+        'weighting',
+        fit.describe(),
+        right=fit.right.tolist(),
+        used=fit.used.tolist(),
+      )
     # A result that is no gradient spoils the fit just as coupled examples do.
-    is_gradient = not (self.like_weights or self.clipped or
-                       grid > max(fit.right_misfit, explain.SLIGHT * scale))
+    is_gradient = not (
+      self.like_weights
+      or self.clipped
+      or grid > max(fit.right_misfit, explain.SLIGHT * scale)
+    )
     if is_gradient and fit.is_coupled(tolerance):
       return Verdict('coupled', explain.COUPLED)
     return Verdict('unknown', explain.NO_WEIGHTING)
@@ -183,17 +225,22 @@ def _judge(update: Update, reference: Any) -> Verdict:
       why = f'{versus} {base.differing(truth)}{explain.ANY_K}'
       return Verdict('unknown', f'Fail: {seen}, but it is wrong.{why}', off)
     return Verdict(
-        'rounding', f"Can't tell: {seen}.{versus} {explain.ROUNDING}", off)
+      'rounding', f"Can't tell: {seen}.{versus} {explain.ROUNDING}", off
+    )
 
   unjudged = base.unjudged(truth, slack=compare.CLEAR) or base.unjudged(split)
   text = f'Pass: {seen} (to {sampler.difference:.0e}). {unjudged}'
   pieces = (update.call(x) / len(update.groups) for x in update.groups)
   if update.clipped:
-    text += ('But fewer examples give a result of the same size, so it seems '
-             'to be clipped. That hides a gradient that is k times too large. ')
+    text += (
+      'But fewer examples give a result of the same size, so it seems '
+      'to be clipped. That hides a gradient that is k times too large. '
+    )
   elif base.passes(sum(pieces, 0 * split)):
     text += 'A mean of means would pass too, so check with unequal counts. '
   text += 'Clipping and Adam hide a wrong scale. ' + (
-      'It matches the reference.' if versus else
-      'An error that is the same at every k needs reference=.')
+    'It matches the reference.'
+    if versus
+    else 'An error that is the same at every k needs reference=.'
+  )
   return Verdict(None, text, sampler.difference)

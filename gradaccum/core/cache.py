@@ -30,8 +30,10 @@ def jit(function: Callable, program: Program, *static: Any) -> Callable:
     if is_traced(inputs):  # An outer transform needs current derivative rules.
       return traced(*inputs)
     leaves, structure = jax.tree.flatten(inputs)
-    types = structure, *(
-        (jax.typeof(x), getattr(x, 'sharding', None)) for x in leaves)
+    types = (
+      structure,
+      *((jax.typeof(x), getattr(x, 'sharding', None)) for x in leaves),
+    )
     # Keep only the compiled code. A jitted function would keep the program,
     # whose derivative rules hold on to the caller's arrays.
     if types not in compiled:

@@ -16,7 +16,8 @@ def spread(slices: Any, whole: Any) -> Any:
   # Left alone, XLA shards the axis of length k, and then gathers all of it.
   free = [jax.P.UNCONSTRAINED] * whole.ndim
   slices = lax.with_sharding_constraint(
-      slices, jax.NamedSharding(mesh, jax.P(None, *free)))
+    slices, jax.NamedSharding(mesh, jax.P(None, *free))
+  )
 
   # A strided split groups the wrong examples, but has the right sharding. It is
   # never selected, yet XLA gives both operands of a select the same sharding.

@@ -31,24 +31,33 @@ class Flat:
     chosen = nnx.filterlib.to_predicate(wrt)
     self.objects = model, args
     parts: Any = nnx.split(
-        self.objects, lambda path, x: path[0] == 0 and chosen(path[1:], x),
-        (nnx.Variable, jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct),
-        ...)
+      self.objects,
+      lambda path, x: path[0] == 0 and chosen(path[1:], x),
+      (nnx.Variable, jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct),
+      ...,
+    )
     self.graphdef, self.weights, others, self.static = parts
     self.trained = len(jax.tree.leaves(self.weights))
     if not self.trained:
-      raise ValueError('Nothing to train: `wrt` matches no NNX variable. Name '
-                       'their type; for a plain pytree, leave wrt out.')
+      raise ValueError(
+        'Nothing to train: `wrt` matches no NNX variable. Name '
+        'their type; for a plain pytree, leave wrt out.'
+      )
 
     self.nodes = dict(
-        [*nnx.to_flat_state(self.weights), *nnx.to_flat_state(others)])
+      [*nnx.to_flat_state(self.weights), *nnx.to_flat_state(others)]
+    )
     leaves, self.structure = jax.tree.flatten(list(self.nodes.values()))
     self.arrays = [shapes.get(id(x), x) for x in leaves]
     self.paths = [
-        path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)]
+      path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)
+    ]
 
-    self.params = [i for i, path in enumerate(self.paths) if i < self.trained
-                   or isinstance(self.nodes[path], nnx.Param)]
+    self.params = [
+      i
+      for i, path in enumerate(self.paths)
+      if i < self.trained or isinstance(self.nodes[path], nnx.Param)
+    ]
 
   def merge(self, arrays: list) -> tuple[Any, tuple]:
     """Returns a new model and new arguments that hold `arrays`."""
@@ -63,18 +72,21 @@ class Flat:
 
     now, after = dict(nnx.to_flat_state(nnx.state(objects))), []
     for path, old in zip(
-        self.nodes, jax.tree.unflatten(self.structure, arrays), strict=True):
+      self.nodes, jax.tree.unflatten(self.structure, arrays), strict=True
+    ):
       new = jax.tree.leaves(now.get(path, old))
       if len(new) != len(jax.tree.leaves(old)):
         raise ValueError(
-            f'loss_fn changes how many arrays {dotted(path)} holds, and a loop '
-            'cannot carry that. Return them in aux.')
+          f'loss_fn changes how many arrays {dotted(path)} holds, and a loop '
+          'cannot carry that. Return them in aux.'
+        )
       after += new
     return result, after
 
   def write_back(self, written: dict) -> None:
     state = self._state(
-        replace(self.arrays, written), {self.paths[i] for i in written})
+      replace(self.arrays, written), {self.paths[i] for i in written}
+    )
     nnx.update(self.objects, state)
 
   def like_model(self, grads: list) -> Any:
@@ -89,7 +101,8 @@ class Flat:
     values = jax.tree.unflatten(self.structure, arrays)
     nodes = zip(self.nodes, values, strict=True)
     return nnx.from_flat_state(
-        {path: x for path, x in nodes if only is None or path in only})
+      {path: x for path, x in nodes if only is None or path in only}
+    )
 
 
 def _is_node(x: Any) -> bool:

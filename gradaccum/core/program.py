@@ -23,12 +23,19 @@ class Program(NamedTuple):
   replaced: tuple[int, ...]  # The written ones that get a new shape, unread.
 
 
-def trace(step: Callable, flat: Flat, axes: frozenset, params: dict,
-          arrays: list, *others: Any) -> tuple[Program, tuple]:
+def trace(
+  step: Callable,
+  flat: Flat,
+  axes: frozenset,
+  params: dict,
+  arrays: list,
+  *others: Any,
+) -> tuple[Program, tuple]:
   """Returns the program, and the arrays that are fixed for the whole update."""
   inputs = replace(arrays, params), *others
   closed, shapes = jax.make_jaxpr(  # A fresh lambda bypasses JAX's trace cache.
-      lambda *inputs: step(*inputs), return_shape=True)(*inputs)
+    lambda *inputs: step(*inputs), return_shape=True
+  )(*inputs)
   closed = jaxprs.expose_keys(closed, jax.tree.leaves(inputs))
   jaxpr, outputs = closed.jaxpr, jax.tree.structure(shapes)
   after, is_real, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
@@ -51,19 +58,29 @@ def trace(step: Callable, flat: Flat, axes: frozenset, params: dict,
 
   keys = _shared_keys(jaxpr, flat, written)
   program = Program(
-      jaxpr, outputs, *map(tuple, (keys, written, guarded, replaced)))
+    jaxpr, outputs, *map(tuple, (keys, written, guarded, replaced))
+  )
   return program, (closed.consts, params)
 
 
-def run(program: Program, fixed: tuple, arrays: list, total: Any, batch: Any,
-        index: Any) -> Any:
+def run(
+  program: Program,
+  fixed: tuple,
+  arrays: list,
+  total: Any,
+  batch: Any,
+  index: Any,
+) -> Any:
   """Runs micro-step `index`. Returns what it wrote, the new total and aux."""
   consts, params = fixed  # No micro-step sees the weights that another wrote.
   inputs = [*consts, *jax.tree.leaves((replace(arrays, params), total, batch))]
   for i in program.keys:
     inputs[i] = _fold_key(inputs[i], index)
-  after, is_real, total, aux = program.outputs.unflatten(jax.core.eval_jaxpr(
-      program.jaxpr, inputs[:len(consts)], *inputs[len(consts):]))
+  after, is_real, total, aux = program.outputs.unflatten(
+    jax.core.eval_jaxpr(
+      program.jaxpr, inputs[: len(consts)], *inputs[len(consts) :]
+    )
+  )
 
   written = {i: after[i] for i in program.written}
   for i in program.guarded:
@@ -76,13 +93,22 @@ def _shared_keys(jaxpr: Any, flat: Flat, written: list[int]) -> list[int]:
 
   Those are all but the batch's, and those that `loss_fn` advances by itself.
   """
-  streams = {flat.paths[i][:-1] for i in written
-             if isinstance(flat.nodes[flat.paths[i]], nnx.RngCount)}
+  streams = {
+    flat.paths[i][:-1]
+    for i in written
+    if isinstance(flat.nodes[flat.paths[i]], nnx.RngCount)
+  }
   first = len(jaxpr.constvars)
-  advancing = {first + i for i, path in enumerate(flat.paths)
-               if i in written or path[:-1] in streams}
-  return [i for i in jaxprs.keys(jaxpr)
-          if i < first + len(flat.paths) and i not in advancing]
+  advancing = {
+    first + i
+    for i, path in enumerate(flat.paths)
+    if i in written or path[:-1] in streams
+  }
+  return [
+    i
+    for i in jaxprs.keys(jaxpr)
+    if i < first + len(flat.paths) and i not in advancing
+  ]
 
 
 def _fold_key(key: Any, index: Any) -> Any:

@@ -17,11 +17,12 @@ import numpy as np
 # Bytes of memory, its GB per second, and MiB of L2 cache; compute capability;
 # GHz; cores, and the FPUs, threads and KiB of shared memory of each.
 _SPECS = {
-    't4': (15642329088, 320, 4, 75, 1.59, 40, 64, 1024, 64),
-    'l4': (23612293120, 300, 48, 89, 2.04, 58, 128, 1536, 100),
-    'a100': (42298834944, 1555, 40, 80, 1.41, 108, 64, 2048, 164),
-    'a100-80gb': (85100068864, 2039, 40, 80, 1.41, 108, 64, 2048, 164),
-    'h100': (84942979072, 3352, 50, 90, 1.98, 132, 128, 2048, 228)}
+  't4': (15642329088, 320, 4, 75, 1.59, 40, 64, 1024, 64),
+  'l4': (23612293120, 300, 48, 89, 2.04, 58, 128, 1536, 100),
+  'a100': (42298834944, 1555, 40, 80, 1.41, 108, 64, 2048, 164),
+  'a100-80gb': (85100068864, 2039, 40, 80, 1.41, 108, 64, 2048, 164),
+  'h100': (84942979072, 3352, 50, 90, 1.98, 132, 128, 2048, 228),
+}
 
 
 def limit_mb(name: str) -> int:
@@ -39,8 +40,11 @@ def mesh_like(mesh: Any, name: str) -> jax.sharding.Mesh:
 def devices(name: str, count: int = 1) -> list:
   """Returns GPUs that a step can be compiled for, though not run on."""
   describe = functools.partial(
-      topologies.get_topology_desc, platform='cuda', topology=f'1x1x{count}',
-      target_config=_description(name))
+    topologies.get_topology_desc,
+    platform='cuda',
+    topology=f'1x1x{count}',
+    target_config=_description(name),
+  )
   plugin = _plugin()
   jax.devices()  # From here on, JAX won't take the plug-in for its back end.
   try:
@@ -61,9 +65,10 @@ def _plugin() -> metadata.EntryPoint:
         return plugin
       found = f'{plugin.dist.name} is at {plugin.dist.version}'
   raise ImportError(
-      f"gpu= needs XLA's CUDA compiler for jaxlib {wanted}, but {found}. On "
-      "Linux, install gradaccum's extra `gpu-compiler`, which is: pip install "
-      f"'jax[cuda12-local]=={wanted}' nvidia-cuda-nvcc-cu12")
+    f"gpu= needs XLA's CUDA compiler for jaxlib {wanted}, but {found}. On "
+    "Linux, install gradaccum's extra `gpu-compiler`, which is: pip install "
+    f"'jax[cuda12-local]=={wanted}' nvidia-cuda-nvcc-cu12"
+  )
 
 
 def _spec(name: str) -> tuple:

@@ -49,13 +49,16 @@ def peak_of(program: Any, *args: Tree, gpu: str | None = None) -> int | None:
   return call.peak if call else None
 
 
-def lower(step: Any, args: tuple, kwargs: dict,
-          gpu: str | None) -> jax.stages.Lowered:
+def lower(
+  step: Any, args: tuple, kwargs: dict, gpu: str | None
+) -> jax.stages.Lowered:
   """Traces a step from `jax.jit`, `nnx.jit` or Equinox's `filter_jit`."""
   if not callable(step) or not hasattr(step, 'lower'):
-    raise TypeError(f'{getattr(step, "__name__", type(step).__name__)} is not '
-                    'a jitted function. Pass what jax.jit, nnx.jit or '
-                    'eqx.filter_jit returned, and then all of its arguments.')
+    raise TypeError(
+      f'{getattr(step, "__name__", type(step).__name__)} is not '
+      'a jitted function. Pass what jax.jit, nnx.jit or '
+      'eqx.filter_jit returned, and then all of its arguments.'
+    )
 
   with contextlib.ExitStack() as stack:
     if gpu is not None:
@@ -74,6 +77,7 @@ def lower(step: Any, args: tuple, kwargs: dict,
 
 def _shapes_on(gpu: str, tree: Tree) -> Tree:
   """Replaces arrays with shapes, which are sharded over as many GPUs."""
+
   def move(x: Any) -> Any:
     if not (old := getattr(x, 'sharding', None)):
       return x
@@ -81,35 +85,43 @@ def _shapes_on(gpu: str, tree: Tree) -> Tree:
     if isinstance(old, jax.NamedSharding):
       new = jax.NamedSharding(gpus.mesh_like(old.mesh, gpu), old.spec)
     return jax.ShapeDtypeStruct(
-        x.shape, x.dtype, sharding=new, weak_type=jax.typeof(x).weak_type)
+      x.shape, x.dtype, sharding=new, weak_type=jax.typeof(x).weak_type
+    )
 
   moved: dict[int, Any] = {}  # A variable with two names must stay one.
   return jax.tree.map(
-      lambda x: moved.setdefault(id(x), jax.tree.map(move, x)), tree,
-      is_leaf=_is_variable)
+    lambda x: moved.setdefault(id(x), jax.tree.map(move, x)),
+    tree,
+    is_leaf=_is_variable,
+  )
 
 
 def _lower_at_once(step: Any, inputs: tuple) -> jax.stages.Lowered:
   """Lowers a step that has no `trace`. Equinox needs tracers, not shapes."""
   leaves, structure = jax.tree.flatten(inputs)
-  shapes = {i: x for i, x in enumerate(leaves)
-            if isinstance(x, jax.ShapeDtypeStruct)}
+  shapes = {
+    i: x for i, x in enumerate(leaves) if isinstance(x, jax.ShapeDtypeStruct)
+  }
   if any(x.sharding and x.sharding.num_devices > 1 for x in shapes.values()):
-    raise ValueError('eqx.filter_jit cannot take sharded shapes. Use jax.jit, '
-                     'or pass real arrays and no `gpu`.')
+    raise ValueError(
+      'eqx.filter_jit cannot take sharded shapes. Use jax.jit, '
+      'or pass real arrays and no `gpu`.'
+    )
   found = []
 
   def trace(tracers: dict) -> None:
     args, kwargs = jax.tree.unflatten(
-        structure, [tracers.get(i, x) for i, x in enumerate(leaves)])
+      structure, [tracers.get(i, x) for i, x in enumerate(leaves)]
+    )
     found.append(step.lower(*args, **kwargs))
 
   jax.eval_shape(trace, shapes)
   return found[0]
 
 
-def size(lowered: jax.stages.Lowered, args: Tree, gpu: str | None,
-         **flags: Any) -> Call | None:
+def size(
+  lowered: jax.stages.Lowered, args: Tree, gpu: str | None, **flags: Any
+) -> Call | None:
   """Compiles a step, with any XLA flags, and returns XLA's sizes for it."""
   if gpu:
     flags['xla_gpu_autotune_level'] = 0
@@ -122,9 +134,9 @@ def size(lowered: jax.stages.Lowered, args: Tree, gpu: str | None,
     if not is_out_of_memory(error):
       raise
     raise jax.errors.JaxRuntimeError(
-        f"{error}\n\nA TPU's compiler refuses a step that doesn't fit, and a "
-        "real GPU's needs memory to try kernels. To see what fills the step, "
-        "size it elsewhere: with gpu='h100', or under JAX_PLATFORMS=cpu."
+      f"{error}\n\nA TPU's compiler refuses a step that doesn't fit, and a "
+      "real GPU's needs memory to try kernels. To see what fills the step, "
+      "size it elsewhere: with gpu='h100', or under JAX_PLATFORMS=cpu."
     ) from None
   sizes: Any = compiled.memory_analysis()
   if sizes is None:
@@ -133,17 +145,24 @@ def size(lowered: jax.stages.Lowered, args: Tree, gpu: str | None,
   device = device_name((compiled.input_shardings, compiled.output_shardings))
   if gpu and gpu.upper() not in device.split():
     raise ValueError(
-        f'The step names its own devices, so it compiled for {device}. Shard '
-        'its arguments instead, and give its mesh through jax.set_mesh.')
+      f'The step names its own devices, so it compiled for {device}. Shard '
+      'its arguments instead, and give its mesh through jax.set_mesh.'
+    )
 
   # An argument that the step never reads is hidden from XLA, but takes memory.
-  unread = jax.tree.leaves(jax.tree.map(
+  unread = jax.tree.leaves(
+    jax.tree.map(
       lambda x, sharding: x if sharding is None else None,
-      compiled.args_info, compiled.input_shardings))
+      compiled.args_info,
+      compiled.input_shardings,
+    )
+  )
   return Call(
-      device, sizes.argument_size_in_bytes + nbytes_like(unread, args),
-      sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
-      sizes.temp_size_in_bytes)
+    device,
+    sizes.argument_size_in_bytes + nbytes_like(unread, args),
+    sizes.output_size_in_bytes - sizes.alias_size_in_bytes,
+    sizes.temp_size_in_bytes,
+  )
 
 
 @contextlib.contextmanager
@@ -163,29 +182,37 @@ def device_name(shardings: Tree, gpu: str | None = None) -> str:
   """Returns what the figures are for, such as 'each of 4 T4 devices'."""
   known = [x for x in jax.tree.leaves(shardings) if hasattr(x, 'num_devices')]
   widest = max(known, key=lambda x: x.num_devices, default=None)
-  kind = gpu.upper() if gpu else next(iter(
-      widest.device_set if widest else jax.devices())).device_kind
+  kind = (
+    gpu.upper()
+    if gpu
+    else next(iter(widest.device_set if widest else jax.devices())).device_kind
+  )
   kind, count = kind.replace('cpu', 'CPU'), widest.num_devices if widest else 1
   return f'one {kind}' if count == 1 else f'each of {count} {kind} devices'
 
 
 def nbytes_like(shapes: list, args: Tree) -> int:
   """Returns their bytes, if each is sharded like an argument of its type."""
-  known = {(x.shape, x.dtype): x
-           for x in jax.tree.leaves(args) if hasattr(x, 'sharding')}
+  known = {
+    (x.shape, x.dtype): x
+    for x in jax.tree.leaves(args)
+    if hasattr(x, 'sharding')
+  }
   return nbytes([known.get((x.shape, x.dtype), x) for x in shapes])
 
 
 def nbytes(tree: Tree) -> int:
   """Returns the bytes that the arrays take on one device."""
   return sum(
-      math.prod(shard_shape(x)) * dtype(x).itemsize for x in arrays(tree))
+    math.prod(shard_shape(x)) * dtype(x).itemsize for x in arrays(tree)
+  )
 
 
 def dtype(x: Any) -> Any:
   """Returns the type that `x` gets on a device, where float64 is float32."""
   return jax.dtypes.canonicalize_dtype(
-      getattr(x, 'dtype', float), allow_extended_dtype=True)
+    getattr(x, 'dtype', float), allow_extended_dtype=True
+  )
 
 
 def arrays(tree: Tree) -> list:
@@ -213,6 +240,9 @@ def is_out_of_memory(error: Exception) -> bool:
   """Whether memory may have run out. Callers must show the error's own text."""
   # A GPU's compiler gives the last two for lack of memory, or for a bad driver.
   signs = (
-      'RESOURCE_EXHAUSTED', 'Out of memory', 'No valid config found',
-      'Autotuning failed')
+    'RESOURCE_EXHAUSTED',
+    'Out of memory',
+    'No valid config found',
+    'Autotuning failed',
+  )
   return any(sign in str(error) for sign in signs)

@@ -16,8 +16,9 @@ from gradaccum.measure.tables import mib
 
 _REMEDIES = 'docs/memory.md has remedies to try with `footprint`.'
 _LEFT_OUT = (
-    "That counts the step's arrays only. Leave room for the runtime, the "
-    'compiler, other data, arrays that loss_fn closes over, and fragmentation.')
+  "That counts the step's arrays only. Leave room for the runtime, the "
+  'compiler, other data, arrays that loss_fn closes over, and fragmentation.'
+)
 
 
 @dataclasses.dataclass(repr=False)
@@ -42,14 +43,27 @@ class Plan:
   def plot(self) -> Any:
     """Returns a Matplotlib figure of where the bytes go."""
     return plots.breakdown(
-        {f'{_name(row)}, k = {row["k"]}': row for row in self.rows},
-        self.memory_limit_mb, self.device)
+      {f'{_name(row)}, k = {row["k"]}': row for row in self.rows},
+      self.memory_limit_mb,
+      self.device,
+    )
 
   def __repr__(self) -> str:
-    table = tables.grid([
+    table = tables.grid(
+      [
         ['method', 'k', 'examples at once', "XLA's peak", 'not donated'],
-        *([_name(row), row['k'], f'{row["examples"]:,}', mib(row['peak']),
-           mib(row['peak_not_donated'])] for row in self.rows)])
+        *(
+          [
+            _name(row),
+            row['k'],
+            f'{row["examples"]:,}',
+            mib(row['peak']),
+            mib(row['peak_not_donated']),
+          ]
+          for row in self.rows
+        ),
+      ]
+    )
     notes = [x if '\n' in x else tables.prose(x) for x in self.notes]
     lines = [table, *notes] if self.rows else notes
     return '\n'.join([f'An estimate for {self.device}.', *lines])
@@ -58,9 +72,16 @@ class Plan:
     display(self, self.plot() if self.rows else None)
 
 
-def plan(loss_fn: Callable, model: Any, tx: Any, superbatch: Tree, *args: Any,
-         memory_limit_mb: float = 0, wrt: Any = nnx.Param,
-         gpu: str | None = None) -> Plan:
+def plan(
+  loss_fn: Callable,
+  model: Any,
+  tx: Any,
+  superbatch: Tree,
+  *args: Any,
+  memory_limit_mb: float = 0,
+  wrt: Any = nnx.Param,
+  gpu: str | None = None,
+) -> Plan:
   """Sizes a jitted update at several k. It compiles, but runs no step.
 
   Args:
@@ -78,8 +99,10 @@ def plan(loss_fn: Callable, model: Any, tx: Any, superbatch: Tree, *args: Any,
   if not 0 <= memory_limit_mb < math.inf:
     raise ValueError(f'memory_limit_mb={memory_limit_mb} must be 0 or more.')
   if hasattr(model, 'apply_gradients'):
-    raise TypeError('`model` is a TrainState. Pass its `params` as the model, '
-                    'and the state itself as `tx`.')
+    raise TypeError(
+      '`model` is a TrainState. Pass its `params` as the model, '
+      'and the state itself as `tx`.'
+    )
   if isinstance(tx, nnx.Optimizer) and wrt is nnx.Param:
     wrt = tx.wrt
   if gpu is not None:
@@ -87,11 +110,16 @@ def plan(loss_fn: Callable, model: Any, tx: Any, superbatch: Tree, *args: Any,
     memory_limit_mb = memory_limit_mb or claimed
 
   steps = sizing.Steps(loss_fn, model, _inner(tx), superbatch, args, wrt, gpu)
-  k, rows, notes = (_with_limit(steps, memory_limit_mb) if memory_limit_mb
-                    else _without_limit(steps))
+  k, rows, notes = (
+    _with_limit(steps, memory_limit_mb)
+    if memory_limit_mb
+    else _without_limit(steps)
+  )
   if len(steps.ks) == 2 and steps.ks[1] > 2 and k != 1:
-    notes.append(f'No smaller k splits {steps.examples:,} examples evenly. Pad '
-                 'the superbatch, and mask the padding, to allow one.')
+    notes.append(
+      f'No smaller k splits {steps.examples:,} examples evenly. Pad '
+      'the superbatch, and mask the padding, to allow one.'
+    )
   return Plan(k, rows, notes, steps.device, memory_limit_mb)
 
 
@@ -100,8 +128,10 @@ def _inner(tx: Any) -> optax.GradientTransformationExtraArgs:
   for name in 'tx', 'inner_opt':
     tx = getattr(tx, name, tx)
   if not (hasattr(tx, 'init') and hasattr(tx, 'update')):
-    raise TypeError('tx must be an Optax optimizer, such as optax.adam(1e-3), '
-                    f'not a {type(tx).__name__}.')
+    raise TypeError(
+      'tx must be an Optax optimizer, such as optax.adam(1e-3), '
+      f'not a {type(tx).__name__}.'
+    )
   return optax.with_extra_args_support(tx)
 
 
@@ -120,12 +150,20 @@ def _with_limit(steps: sizing.Steps, limit_mb: float) -> tuple:
   state = steps.model, steps.state, steps.arg_arrays
   if (held := memory.nbytes(state)) > limit:
     largest = footprint.group(
-        (memory.shard_shape(x), x.dtype, memory.nbytes(x))
-        for x in memory.arrays(state) if hasattr(x, 'dtype'))
-    return None, [], [
+      (memory.shard_shape(x), x.dtype, memory.nbytes(x))
+      for x in memory.arrays(state)
+      if hasattr(x, 'dtype')
+    )
+    return (
+      None,
+      [],
+      [
         f'No k fits {room}. The model and the optimizer alone take '
         f"{mib(held)}, and accumulation can't shrink those.",
-        footprint.table(largest, held), _REMEDIES]
+        footprint.table(largest, held),
+        _REMEDIES,
+      ],
+    )
 
   k: Any = 1
   if steps.fits('none', 1, limit):
@@ -133,25 +171,36 @@ def _with_limit(steps: sizing.Steps, limit_mb: float) -> tuple:
   elif k := steps.smallest_k('scan', ks[1:], limit):
     notes = [f'k = {k} is the smallest that fits in {room}. {_LEFT_OUT}']
   elif streamed := steps.smallest_k(sizing.OURS, ks[1:], limit):
-    return None, steps.rows([streamed]), [
+    return (
+      None,
+      steps.rows([streamed]),
+      [
         f'No k fits {room} with the scan. {sizing.OURS} takes one micro-batch '
         f'at a time, and fits at k = {streamed} if the step donates.',
-        _LEFT_OUT]
+        _LEFT_OUT,
+      ],
+    )
   else:
     rows = steps.rows(ks[-1:])
     return None, rows, [*_why_none_fits(steps, _lowest(rows), room, limit)]
 
   rows = steps.rows([k])
   if (steps.peak('scan', k, donate=False) or math.inf) > limit:
-    notes.append('It fits only if the step donates the model and the '
-                 'optimizer: nnx.jit(step, donate_argnums=(0, 1)).')
-  notes += [f'{_name(row)} does not fit at k = {k}.'
-            for row in rows[2:] if not steps.fits(row['method'], k, limit)]
+    notes.append(
+      'It fits only if the step donates the model and the '
+      'optimizer: nnx.jit(step, donate_argnums=(0, 1)).'
+    )
+  notes += [
+    f'{_name(row)} does not fit at k = {k}.'
+    for row in rows[2:]
+    if not steps.fits(row['method'], k, limit)
+  ]
   return k, rows, notes
 
 
 def _why_none_fits(
-    steps: sizing.Steps, best: Row, room: str, limit: float) -> Iterator[str]:
+  steps: sizing.Steps, best: Row, room: str, limit: float
+) -> Iterator[str]:
   yield f'No k fits {room}. The lowest peak is {_itemised(best)}.'
   step = steps.build(best['method'], best['k'])
   report = footprint.footprint(*step, gpu=steps.gpu)
@@ -168,12 +217,16 @@ def _name(row: Row) -> str:
 def _lowest(rows: list[Row]) -> Row:
   if not (sized := [row for row in rows if row['peak']]):
     raise RuntimeError(
-        'XLA sized none of the steps. Any errors of its own are in the log.')
+      'XLA sized none of the steps. Any errors of its own are in the log.'
+    )
   return min(sized, key=lambda row: row['peak'])
 
 
 def _itemised(row: Row) -> str:
   method = _name(row) if row['k'] > 1 else 'the whole batch'
-  parts = ', '.join(f'{label} {mib(row[name])}'
-                    for name, label in tables.PARTS.items() if row[name])
+  parts = ', '.join(
+    f'{label} {mib(row[name])}'
+    for name, label in tables.PARTS.items()
+    if row[name]
+  )
   return f'{mib(row["peak"])}, for {method} at k = {row["k"]}: {parts}'

@@ -28,27 +28,40 @@ def rows(outputs: Tree, value: float) -> list[Row]:
   outputs, result, so_far = jax.device_get(outputs), [], 0.0
   for i in range(len(outputs[0][0])):
     (loss, count), ((norm, grad), (total, accumulator)) = jax.tree.map(
-        lambda x, i=i: float(x[i]), outputs)
+      lambda x, i=i: float(x[i]), outputs
+    )
     so_far += count
-    result.append({
-        'update': 1, 'micro_step': i + 1, 'applied': False,
+    result.append(
+      {
+        'update': 1,
+        'micro_step': i + 1,
+        'applied': False,
         'examples': int(count) if count.is_integer() else count,
-        'loss': ratio(loss, count), 'loss_sum': finite(loss),
-        'grad_norm': ratio(norm, count), 'accum_norm': ratio(total, so_far),
-        'watched_grad': ratio(grad, count), 'watched_grad_sum': finite(grad),
+        'loss': ratio(loss, count),
+        'loss_sum': finite(loss),
+        'grad_norm': ratio(norm, count),
+        'accum_norm': ratio(total, so_far),
+        'watched_grad': ratio(grad, count),
+        'watched_grad_sum': finite(grad),
         'watched_mean': ratio(accumulator, so_far),
         'watched_accumulator': finite(accumulator),
-        'watched_value': finite(value), **dict.fromkeys(BYTES)})
+        'watched_value': finite(value),
+        **dict.fromkeys(BYTES),
+      }
+    )
   return result
 
 
 def named(tree: Tree) -> dict[str, Any]:
   """Returns the arrays by their dotted paths."""
   leaves = jax.tree.leaves_with_path(
-      tree, lambda x: isinstance(x, nnx.Variable))
+    tree, lambda x: isinstance(x, nnx.Variable)
+  )
   return {
-      jax.tree_util.keystr(path, simple=True, separator='.') or 'weights':
-          jax.tree.leaves(x)[0] for path, x in leaves}
+    jax.tree_util.keystr(path, simple=True, separator='.')
+    or 'weights': jax.tree.leaves(x)[0]
+    for path, x in leaves
+  }
 
 
 def read(tree: Tree, weight: str) -> Any:
@@ -56,12 +69,16 @@ def read(tree: Tree, weight: str) -> Any:
   name, _, where = weight.partition('[')
   if name not in arrays:
     raise ValueError(
-        f'weight={weight!r} is not trained. Choose among {", ".join(arrays)}.')
+      f'weight={weight!r} is not trained. Choose among {", ".join(arrays)}.'
+    )
   x, index = arrays[name], tuple(map(int, re.findall(r'-?\d+', where)))
   if len(index) != x.ndim or not all(
-      0 <= i < n for i, n in zip(index, x.shape, strict=True)):
-    raise ValueError(f'weight={weight!r} is not one number: {name} has shape '
-                     f'{x.shape}. Write it like {_name(name, x, 0)!r}.')
+    0 <= i < n for i, n in zip(index, x.shape, strict=True)
+  ):
+    raise ValueError(
+      f'weight={weight!r} is not one number: {name} has shape '
+      f'{x.shape}. Write it like {_name(name, x, 0)!r}.'
+    )
   layout = jax.typeof(x).sharding
   if any(layout.spec):  # On an Explicit mesh, say where the number is to go.
     index = tuple(np.array([index]).T)
@@ -71,9 +88,12 @@ def read(tree: Tree, weight: str) -> Any:
 
 def by_gradient(grads: dict[str, Any]) -> str:
   """Returns the weight with the largest gradient. `abs` would make a copy."""
-  peaks = [(abs(x.flat[i]), name, i)
-           for name, x in jax.device_get(grads).items()
-           if x.size for i in (x.argmin(), x.argmax())]
+  peaks = [
+    (abs(x.flat[i]), name, i)
+    for name, x in jax.device_get(grads).items()
+    if x.size
+    for i in (x.argmin(), x.argmax())
+  ]
   _, name, position = max(peaks, key=lambda peak: peak[0])
   return _name(name, grads[name], position)
 

@@ -51,14 +51,19 @@ class Replay:
     self._forward = jax.jit(self._forward_pass, compiler_options=_UNOPTIMISED)
     self._backward = jax.jit(_backward_pass, compiler_options=_UNOPTIMISED)
 
-  def accumulate(self, batches: list[Tree], observe: Callable | None = None,
-                 arrays: list | None = None) -> tuple[dict, list, Tree]:
+  def accumulate(
+    self,
+    batches: list[Tree],
+    observe: Callable | None = None,
+    arrays: list | None = None,
+  ) -> tuple[dict, list, Tree]:
     """Runs `value_and_grad` on a copy of the model.
 
     Returns:
       The mean gradient by name, the arrays afterwards, and the loss and count
       of each micro-step, with what `observe` saw.
     """
+
     def loss_fn(*args: Any) -> Any:
       guards.check_result(result := self.loss_fn(*args))
       return *result[:2], result[:2]
@@ -66,11 +71,18 @@ class Replay:
     room.give_back()
     model, args = self.flat.merge(arrays or self.flat.arrays)
     (_, outputs), grads = gradient.value_and_grad(
-        loss_fn, wrt=self.wrt, observe=observe)(model, batches, *args)
+      loss_fn, wrt=self.wrt, observe=observe
+    )(model, batches, *args)
     return record.named(grads), Flat(model, args, self.wrt).arrays, outputs
 
-  def run(self, batch: Tree, count: float | None = None, beside: int = 0,
-          accumulates: bool = False, nudge: bool = False) -> Result:
+  def run(
+    self,
+    batch: Tree,
+    count: float | None = None,
+    beside: int = 0,
+    accumulates: bool = False,
+    nudge: bool = False,
+  ) -> Result:
     """Takes one batch's gradient, and measures after each pass.
 
     Args:
@@ -81,11 +93,11 @@ class Replay:
       nudge: whether to change the weights' last bits first.
     """
     arrays = self.flat.arrays
-    weights = arrays[:self.flat.trained]
+    weights = arrays[: self.flat.trained]
     copies = (1 + accumulates + nudge) * sizing.accumulator_bytes(weights)
     self._require_room((arrays, batch), beside + copies)
     if nudge:
-      arrays = jax.jit(trees.nudged)(weights) + arrays[len(weights):]
+      arrays = jax.jit(trees.nudged)(weights) + arrays[len(weights) :]
     inputs = arrays, batch
 
     # Holding the other arrays keeps their share of the measurements constant.
@@ -108,8 +120,12 @@ class Replay:
     del others
     grads = optax.tree.cast_like(grads, weights)  # As `value_and_grad` rounds.
     return Result(
-        record.named(self.flat.like_model(grads)), loss, count,
-        _resolve(state, inputs), dict(zip(record.BYTES, sizes, strict=True)))
+      record.named(self.flat.like_model(grads)),
+      loss,
+      count,
+      _resolve(state, inputs),
+      dict(zip(record.BYTES, sizes, strict=True)),
+    )
 
   def draws(self) -> bool:
     """Whether the loss draws random numbers."""
@@ -121,7 +137,8 @@ class Replay:
 
     def objective(weights: list) -> tuple:
       (loss, count, _), after = self.flat.call(
-          self.loss_fn, weights + arrays[trained:], batch)
+        self.loss_fn, weights + arrays[trained:], batch
+      )
       # The second term matters only if the count depends on the weights.
       mean = jax.lax.stop_gradient(loss / jnp.where(count == 0, 1, count))
       return (loss - mean * count).astype(float), (after, (loss, count))
@@ -130,9 +147,14 @@ class Replay:
     _, backward, (after, sums) = passes
     known = {id(x): _Input(i) for i, x in enumerate(jax.tree.leaves(inputs))}
     nodes = map(self.flat.nodes.get, self.flat.paths)
-    state = {i: after[i] for i, node in enumerate(nodes)
-             if isinstance(node, nnx.Variable) and i not in self.flat.params
-             and not isinstance(node, nnx.RngState) and not is_key(after[i])}
+    state = {
+      i: after[i]
+      for i, node in enumerate(nodes)
+      if isinstance(node, nnx.Variable)
+      and i not in self.flat.params
+      and not isinstance(node, nnx.RngState)
+      and not is_key(after[i])
+    }
     return *jax.tree.map(lambda x: known.get(id(x), x), (backward, state)), sums
 
   def _require_room(self, inputs: tuple, extra: int) -> None:
@@ -144,10 +166,15 @@ class Replay:
     # `run` reuses both of these compilations.
     forward = self._forward.lower(inputs).compile()
     activations = jax.tree.map(
-        lambda x, layout: jax.ShapeDtypeStruct(
-            x.shape, x.dtype, weak_type=x.weak_type,
-            sharding=layout if len(layout.device_set) > 1 else None),
-        outputs[0], forward.output_shardings[0])
+      lambda x, layout: jax.ShapeDtypeStruct(
+        x.shape,
+        x.dtype,
+        weak_type=x.weak_type,
+        sharding=layout if len(layout.device_set) > 1 else None,
+      ),
+      outputs[0],
+      forward.output_shardings[0],
+    )
     backward = self._backward.lower(inputs, activations).compile()
     for program in forward, backward:
       if sizes := program.memory_analysis():
@@ -175,5 +202,7 @@ def _divide(grads: list, count: float) -> list:
 def _resolve(tree: Tree, inputs: tuple) -> Tree:
   leaves = jax.tree.leaves(inputs)
   return jax.tree.map(
-      lambda x: leaves[x.position] if isinstance(x, _Input) else x, tree,
-      is_leaf=lambda x: isinstance(x, _Input))
+    lambda x: leaves[x.position] if isinstance(x, _Input) else x,
+    tree,
+    is_leaf=lambda x: isinstance(x, _Input),
+  )

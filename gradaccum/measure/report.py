@@ -13,9 +13,16 @@ from gradaccum.measure.record import BYTES, Row
 _MOST_SHOWN, _AT_EACH_END = 16, 4  # Of the micro-steps.
 _WIDTH = 100
 _COLUMNS = (  # Each title takes two lines.
-    ('', 'micro-step'), ('', 'count'), ('summed', 'loss'), ('its', 'gradient'),
-    ('sum so far:', 'accumulator'), ("weight's", 'value'), ('MiB', 'before'),
-    ('MiB after', 'forward'), ('MiB after', 'backward'))
+  ('', 'micro-step'),
+  ('', 'count'),
+  ('summed', 'loss'),
+  ('its', 'gradient'),
+  ('sum so far:', 'accumulator'),
+  ("weight's", 'value'),
+  ('MiB', 'before'),
+  ('MiB after', 'forward'),
+  ('MiB after', 'backward'),
+)
 
 
 @dataclasses.dataclass(repr=False)
@@ -42,41 +49,76 @@ class Report:
     """Shows the micro-steps, their sum, the mean, and the whole batch."""
     rows, last, k = self.rows, self.rows[-1], len(self.rows)
     count = sum(row['examples'] for row in rows)
-    loss = sum(math.nan if row['loss_sum'] is None else row['loss_sum']
-               for row in rows)
+    loss = sum(
+      math.nan if row['loss_sum'] is None else row['loss_sum'] for row in rows
+    )
     sums = _style([row['watched_accumulator'] for row in rows])
     means = _style([last['watched_mean']])
 
-    steps: list[list[object]] = [[
-        f'{row["micro_step"]}/{k}', f'{row["examples"]:,.7g}',
-        _number(row['loss_sum'], '.4f'), _number(row['watched_grad_sum'], sums),
+    steps: list[list[object]] = [
+      [
+        f'{row["micro_step"]}/{k}',
+        f'{row["examples"]:,.7g}',
+        _number(row['loss_sum'], '.4f'),
+        _number(row['watched_grad_sum'], sums),
         _number(row['watched_accumulator'], sums),
-        _number(row['watched_value'], '.6f'), *_memory(row)] for row in rows]
+        _number(row['watched_value'], '.6f'),
+        *_memory(row),
+      ]
+      for row in rows
+    ]
     if k > _MOST_SHOWN:
       steps[_AT_EACH_END:-_AT_EACH_END] = [['...']]
     totals: list[list[object]] = [
-        ['sum', f'{count:,.7g}', _number(loss, '.4f'),
-         _number(last['watched_accumulator'], sums)],
-        ['sum / count', '', _number(loss / (count or math.nan), '.4f'),
-         _number(last['watched_mean'], means)]]
+      [
+        'sum',
+        f'{count:,.7g}',
+        _number(loss, '.4f'),
+        _number(last['watched_accumulator'], sums),
+      ],
+      [
+        'sum / count',
+        '',
+        _number(loss / (count or math.nan), '.4f'),
+        _number(last['watched_mean'], means),
+      ],
+    ]
     if whole := last.get('whole_batch'):
-      totals.append([
-          'whole batch', '', _number(whole['loss'], '.4f'),
-          _number(whole['watched_grad'], means), '', '', *_memory(whole)])
+      totals.append(
+        [
+          'whole batch',
+          '',
+          _number(whole['loss'], '.4f'),
+          _number(whole['watched_grad'], means),
+          '',
+          '',
+          *_memory(whole),
+        ]
+      )
 
-    cells = [[*line, *[''] * (len(_COLUMNS) - len(line))]
-             for line in (*zip(*_COLUMNS, strict=True), *steps, *totals)]
+    cells = [
+      [*line, *[''] * (len(_COLUMNS) - len(line))]
+      for line in (*zip(*_COLUMNS, strict=True), *steps, *totals)
+    ]
     grid = tables.grid(cells)
     if max(map(len, grid.splitlines())) > _WIDTH:  # Put the memory below.
-      grid = '\n'.join(map(tables.grid, (
-          [x[:-3] for x in cells], [x[:1] + x[-3:] for x in cells if x[-1]])))
+      grid = '\n'.join(
+        map(
+          tables.grid,
+          ([x[:-3] for x in cells], [x[:1] + x[-3:] for x in cells if x[-1]]),
+        )
+      )
 
     sizes = sorted({row['rows'] for row in rows})
     each = f'{sizes[0]:,}' + f' to {sizes[-1]:,}' * (len(sizes) > 1)
-    title = (f'One update: {k} micro-batch{"es" * (k > 1)} of {each}. The '
-             f'gradients are those of one weight, {self.weight}.')
-    note = (f'The last micro-step moves it by SGD at rate {self.rate:.3g}. The '
-            'MiB are arrays alive between passes, each run again by itself.')
+    title = (
+      f'One update: {k} micro-batch{"es" * (k > 1)} of {each}. The '
+      f'gradients are those of one weight, {self.weight}.'
+    )
+    note = (
+      f'The last micro-step moves it by SGD at rate {self.rate:.3g}. The '
+      'MiB are arrays alive between passes, each run again by itself.'
+    )
     return '\n'.join([tables.prose(title), grid, tables.prose(note)])
 
   def __repr__(self) -> str:
@@ -100,8 +142,9 @@ def display(report: object, figure: Any) -> None:
 
 
 def _memory(row: Mapping[str, Any]) -> list[str]:
-  return ['-' if row[name] is None else tables.mib(row[name], '')
-          for name in BYTES]
+  return [
+    '-' if row[name] is None else tables.mib(row[name], '') for name in BYTES
+  ]
 
 
 def _style(values: Sequence[float | None]) -> str:

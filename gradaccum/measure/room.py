@@ -14,9 +14,13 @@ from gradaccum.measure import memory
 
 _CGROUP = pathlib.Path('/sys/fs/cgroup')
 _CGROUP_FILES = (  # A container's limit and its use, in versions 2 and 1.
-    ('memory.max', 'memory.current', 'memory.stat'),
-    ('memory/memory.limit_in_bytes', 'memory/memory.usage_in_bytes',
-     'memory/memory.stat'))
+  ('memory.max', 'memory.current', 'memory.stat'),
+  (
+    'memory/memory.limit_in_bytes',
+    'memory/memory.usage_in_bytes',
+    'memory/memory.stat',
+  ),
+)
 
 
 def free_on_host() -> int:
@@ -33,8 +37,11 @@ def free_on_host() -> int:
 def available(limit_mb: float) -> float:
   """Returns the bytes that one device may use: the limit, or all there is."""
   device = jax.local_devices()[0].memory_stats() or {}  # A CPU keeps none.
-  return (limit_mb * memory.MIB or device.get('bytes_limit')
-          or free_on_host() / jax.local_device_count())
+  return (
+    limit_mb * memory.MIB
+    or device.get('bytes_limit')
+    or free_on_host() / jax.local_device_count()
+  )
 
 
 def give_back() -> None:
@@ -47,8 +54,10 @@ def give_back() -> None:
 def require(size: float, limit_mb: float) -> None:
   if size > (free := available(limit_mb)):
     bound = 'memory_limit_mb is' if limit_mb else 'there is room for'
-    raise MemoryError(f'it needs {size / memory.MIB:,.1f} MiB or more, and '
-                      f'{bound} {free / memory.MIB:,.1f}')
+    raise MemoryError(
+      f'it needs {size / memory.MIB:,.1f} MiB or more, and '
+      f'{bound} {free / memory.MIB:,.1f}'
+    )
 
 
 @contextlib.contextmanager

@@ -6,9 +6,13 @@ import textwrap
 from gradaccum.measure import memory
 
 PARTS = {
-    'params': 'weights', 'model_state': 'model state',
-    'optimizer_state': 'optimizer state', 'accumulator': 'accumulator',
-    'batch': 'batch', 'temporaries': 'temporaries'}
+  'params': 'weights',
+  'model_state': 'model state',
+  'optimizer_state': 'optimizer state',
+  'accumulator': 'accumulator',
+  'batch': 'batch',
+  'temporaries': 'temporaries',
+}
 
 
 def mib(size: int | None, unit: str = ' MiB') -> str:
@@ -29,4 +33,5 @@ def grid(rows: Sequence[Sequence[object]]) -> str:
   cells = [[str(cell) for cell in row] for row in rows]
   widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
   return '\n'.join(
-      '  '.join(map(str.rjust, row, widths)).rstrip() for row in cells)
+    '  '.join(map(str.rjust, row, widths)).rstrip() for row in cells
+  )

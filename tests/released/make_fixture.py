@@ -17,10 +17,15 @@ import jax.numpy as jnp
 import numpy as np
 
 RUNS = {
-    'plain': {},
-    'lr[0.1]': {  # Orbax reads brackets in a path as a pattern.
-        'accumulation': 'multisteps', 'norm': 'batch', 'dropout_rate': 0.2,
-        'weight_decay': 0.01, 'clip_norm': 1.0}}
+  'plain': {},
+  'lr[0.1]': {  # Orbax reads brackets in a path as a pattern.
+    'accumulation': 'multisteps',
+    'norm': 'batch',
+    'dropout_rate': 0.2,
+    'weight_decay': 0.01,
+    'clip_norm': 1.0,
+  },
+}
 
 
 def write_runs(out):
@@ -45,8 +50,13 @@ def write_runs(out):
   for name, overrides in RUNS.items():
     config = default.get_config()
     config.update(
-        dataset='digits.npz', batch_size=16, num_epochs=2, learning_rate=0.05,
-        trace_every=2, **overrides)
+      dataset='digits.npz',
+      batch_size=16,
+      num_epochs=2,
+      learning_rate=0.05,
+      trace_every=2,
+      **overrides,
+    )
     with tempfile.TemporaryDirectory() as unbroken:
       train.train_and_evaluate(config, unbroken)
       np.savez(f'{name}.npz', **workdirs.read(unbroken)[-1])
@@ -64,7 +74,8 @@ def main(commit):
   with tempfile.TemporaryDirectory() as folder:
     source, out = pathlib.Path(folder, 'source'), pathlib.Path(folder, 'out')
     subprocess.run(
-        ['git', 'archive', '-o', f'{folder}/source.tar', commit], check=True)
+      ['git', 'archive', '-o', f'{folder}/source.tar', commit], check=True
+    )
     shutil.unpack_archive(f'{folder}/source.tar', source)
     out.mkdir()
     os.chdir(source)

@@ -38,8 +38,11 @@ print(gradaccum.check(gradient, (x, y), 4).cause)  # coupled
 
 def block(library):
   """Returns the page's first block that imports the library."""
-  return next(code for code in helpers.code_blocks(PAGE, 'python')
-              if f'import {library}\n' in code)
+  return next(
+    code
+    for code in helpers.code_blocks(PAGE, 'python')
+    if f'import {library}\n' in code
+  )
 
 
 def promised(code):
@@ -54,10 +57,13 @@ def causes(code, folder):
 
 # One test, so that the environment is built once however many workers run.
 def test_pytorch_lightning_and_transformers_without_jax(repository, tmp_path):
-  shell(f'{sys.executable} -m venv env && '
-        f'env/bin/pip install -q --no-deps {repository} && '
-        'env/bin/pip install -q --no-compile numpy transformers accelerate '
-        f'lightning -r {repository}/benchmarks/requirements.txt', tmp_path)
+  shell(
+    f'{sys.executable} -m venv env && '
+    f'env/bin/pip install -q --no-deps {repository} && '
+    'env/bin/pip install -q --no-compile numpy transformers accelerate '
+    f'lightning -r {repository}/benchmarks/requirements.txt',
+    tmp_path,
+  )
   assert not re.search('^jax', shell('env/bin/pip freeze', tmp_path), re.M)
 
   code = block('torch') + block('lightning') + PRECISIONS

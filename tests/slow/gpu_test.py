@@ -25,7 +25,8 @@ import models
 import train
 
 HAS_COMPILER = any(
-    'cuda' in x.name for x in metadata.entry_points(group='jax_plugins'))
+  'cuda' in x.name for x in metadata.entry_points(group='jax_plugins')
+)
 compiles = pytest.mark.skipif(not HAS_COMPILER, reason='the first test runs it')
 pytestmark = pytest.mark.slow
 MIB, SHAPE = 2**20, (512, 512)  # In float32, that is 1 MiB.
@@ -33,12 +34,22 @@ MIB, SHAPE = 2**20, (512, 512)  # In float32, that is 1 MiB.
 
 @pytest.mark.skipif(HAS_COMPILER, reason='it is installed')
 def test_the_extra_is_all_that_the_others_need(tmp_path):
-  helpers.python('-m', 'pip', 'install', '-q', '--no-compile', '--prefix',
-                 tmp_path, '-r', 'requirements-gpu-compiler.txt')
-  packages, = tmp_path.glob('lib/*/site-packages')
+  helpers.python(
+    '-m',
+    'pip',
+    'install',
+    '-q',
+    '--no-compile',
+    '--prefix',
+    tmp_path,
+    '-r',
+    'requirements-gpu-compiler.txt',
+  )
+  (packages,) = tmp_path.glob('lib/*/site-packages')
   assert not (packages / 'jax').exists(), 'It replaced JAX.'
   result = helpers.python(
-      '-m', 'pytest', '-q', '-W', 'error', __file__, PYTHONPATH=str(packages))
+    '-m', 'pytest', '-q', '-W', 'error', __file__, PYTHONPATH=str(packages)
+  )
   assert ' passed' in result.stdout
 
 
@@ -50,7 +61,8 @@ def words(report):
 @pytest.mark.parametrize('name', ['t4', 'L4', 'a100', 'a100-80GB', 'H100'])
 def test_each_gpu_compiles_and_is_named(name):
   report = gradaccum.footprint(
-      jax.jit(lambda w: 2 * w, donate_argnums=0), jnp.ones(SHAPE), gpu=name)
+    jax.jit(lambda w: 2 * w, donate_argnums=0), jnp.ones(SHAPE), gpu=name
+  )
   assert report.device == f'one {name.upper()}' and report.peak == MIB
   assert report.largest[0]['shape'] == SHAPE
   assert re.search(f'estimate for one {name.upper()}.*within', words(report))
@@ -69,9 +81,10 @@ def test_tied_weights_equinox_and_a_step_that_reads_nothing():
   tx = gradaccum.MultiSteps(optax.sgd(1.0), lambda step: step + 1)
   eqx, w = pytest.importorskip('equinox'), jnp.ones(SHAPE)
   for step, argument in (
-      (nnx.jit(lambda net: net(jnp.ones(512))), nnx.Sequential(layer, layer)),
-      (eqx.filter_jit(lambda pair: pair[1](pair[0])), (w, jnp.tanh)),
-      (jax.jit(tx.init), w)):
+    (nnx.jit(lambda net: net(jnp.ones(512))), nnx.Sequential(layer, layer)),
+    (eqx.filter_jit(lambda pair: pair[1](pair[0])), (w, jnp.tanh)),
+    (jax.jit(tx.init), w),
+  ):
     report = gradaccum.footprint(step, argument, gpu='t4')
     assert (report.device, report.arguments) == ('one T4', MIB)
 
@@ -90,9 +103,12 @@ def test_sharded_arguments_are_sized_for_as_many_gpus():
   assert (report.device, report.peak) == ('each of 4 H100 devices', MIB / 2)
 
   report = gradaccum.plan(
-      lambda w, x: ((x @ w).sum(), len(x), ()),
-      sharded(jax.sharding.AxisType.Auto, SHAPE, None, 'x'), optax.adam(1.0),
-      np.ones((2, 512), 'f'), gpu='t4')
+    lambda w, x: ((x @ w).sum(), len(x), ()),
+    sharded(jax.sharding.AxisType.Auto, SHAPE, None, 'x'),
+    optax.adam(1.0),
+    np.ones((2, 512), 'f'),
+    gpu='t4',
+  )
   assert (report.device, report.k) == ('each of 4 T4 devices', 1)
   assert report.rows[0]['params'] == MIB / 4
 
@@ -110,7 +126,8 @@ def test_a_step_that_names_the_cpu_is_never_reported_as_a_gpus(w):
 @compiles
 def test_a_stock_convolution_gets_no_warning_that_is_meant_for_a_cpu():
   accumulate = gradaccum.value_and_grad(
-      lambda net, x: (net(x).sum(), len(x), ()), 2)
+    lambda net, x: (net(x).sum(), len(x), ()), 2
+  )
   net = nnx.Conv(1, 4, (3, 3), rngs=nnx.Rngs(0))
   step, x = nnx.jit(accumulate), np.ones((2, 8, 8, 1), 'f')
   assert gradaccum.footprint(step, net, x, gpu='t4').peak
@@ -122,8 +139,12 @@ def test_plan_finds_the_k_that_fits_the_gpus_memory():
     return jax.lax.optimization_barrier(jnp.outer(x, w)).sum(), len(x), ()
 
   report = gradaccum.plan(
-      loss_fn, jax.ShapeDtypeStruct((2**15,), 'f'), optax.sgd(0.1),
-      jax.ShapeDtypeStruct((2, 2**15), 'f'), gpu='t4')
+    loss_fn,
+    jax.ShapeDtypeStruct((2**15,), 'f'),
+    optax.sgd(0.1),
+    jax.ShapeDtypeStruct((2, 2**15), 'f'),
+    gpu='t4',
+  )
   whole, scan = (row['peak'] / MIB for row in report.rows[:2])
   assert report.k == 2 and scan < report.memory_limit_mb < whole
   assert report.memory_limit_mb == gpus.limit_mb('t4')
@@ -134,14 +155,18 @@ def with_cond(due, function, carry):
 
 
 @compiles
-@pytest.mark.parametrize('gpu, inner', [
+@pytest.mark.parametrize(
+  'gpu, inner',
+  [
     ('h100', optax.adamw(1e-3)),
-    ('t4', optax.apply_if_finite(optax.lion(1e-3), 9))])
+    ('t4', optax.apply_if_finite(optax.lion(1e-3), 9)),
+  ],
+)
 def test_multisteps_needs_no_more_than_optaxs(monkeypatch, gpu, inner):
   def peak(wrap):
     @nnx.jit(donate_argnums=(0, 1))
     def step(model, optimizer, x):
-      optimizer.update(model, nnx.grad(lambda m: (m(x)**2).mean())(model))
+      optimizer.update(model, nnx.grad(lambda m: (m(x) ** 2).mean())(model))
 
     def create():
       model = models.MLP(nnx.Rngs(0))
@@ -173,7 +198,8 @@ def test_the_examples_steps_compile_for_a_t4_and_save_memory():
     peaks[name] = report.peak
   zeros = optax.tree.zeros_like(nnx.state(model, nnx.Param))
   peaks['loop'] = gradaccum.footprint(
-      train.loop_turn, model, zeros, inputs[0], gpu='t4').peak
+    train.loop_turn, model, zeros, inputs[0], gpu='t4'
+  ).peak
   assert peaks.pop('none') > 2 * max(peaks.values()), peaks
 
 

@@ -17,8 +17,10 @@ pytestmark = pytest.mark.slow
 # Flax's root configuration turns warnings into errors.
 FLAX_PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]\n'
 # For time's sake, some of the example's tests run only once in CI.
-SOME = ('-m "not slow" -k "readme_test or data_test or resuming_equals or '
-        'first_table or a_peak_is or a_regression or e3f053e"')
+SOME = (
+  '-m "not slow" -k "readme_test or data_test or resuming_equals or '
+  'first_table or a_peak_is or a_regression or e3f053e"'
+)
 HURRY = f'XLA_FLAGS={helpers.HURRY}'
 SHORT = '--config=quick --config.max_updates=1 --config.trace_every=0'
 
@@ -33,10 +35,13 @@ def test_wheel_and_git_installs(repository, tmp_path, tiny):
     tops = {re.split('[/-]', line)[0] for line in record.read_text().split()}
     assert tops == {'gradaccum', '..'}  # The latter is the command.
     assert 'Test accuracy' in shell(
-        f'{HURRY} env/bin/gradaccum --workdir=run {SHORT} '
-        f'--config.dataset={tiny if "git" in source else "sample"}', tmp_path)
-  extras = re.findall('Provides-Extra: (.*)',
-                      record.with_name('METADATA').read_text())
+      f'{HURRY} env/bin/gradaccum --workdir=run {SHORT} '
+      f'--config.dataset={tiny if "git" in source else "sample"}',
+      tmp_path,
+    )
+  extras = re.findall(
+    'Provides-Extra: (.*)', record.with_name('METADATA').read_text()
+  )
   assert {'tfds', 'gpu-compiler'} <= set(extras)
 
 
@@ -45,19 +50,31 @@ def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
   (tmp_path / 'pyproject.toml').write_text(FLAX_PYPROJECT)
   example = helpers.copy_for_flax(repository, tmp_path)
   assert {path.name for path in example.iterdir() if path.is_dir()} == {
-      'configs', 'support', 'tests', 'notebooks'}
-  shell(f'{python} -m venv env && '
-        f'grep -v tensorboardX {example}/requirements.txt > needs.txt && '
-        'env/bin/pip install -q -r needs.txt pytest', tmp_path)
+    'configs',
+    'support',
+    'tests',
+    'notebooks',
+  }
+  shell(
+    f'{python} -m venv env && '
+    f'grep -v tensorboardX {example}/requirements.txt > needs.txt && '
+    'env/bin/pip install -q -r needs.txt pytest',
+    tmp_path,
+  )
 
   commands = re.findall('python main.py[^#\n]*', helpers.page('README.md'))
   assert len(commands) == 2
   for command in commands:
     assert 'Test accuracy' in shell(
-        f'{HURRY} ../../env/bin/{command} --config.dataset=sample '
-        '--config.max_updates=1', example)
-  out = shell(f'{HURRY} JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest '
-              f'examples/gradaccum {SOME}', tmp_path)
+      f'{HURRY} ../../env/bin/{command} --config.dataset=sample '
+      '--config.max_updates=1',
+      example,
+    )
+  out = shell(
+    f'{HURRY} JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest '
+    f'examples/gradaccum {SOME}',
+    tmp_path,
+  )
   assert f'rootdir: {tmp_path}\n' in out
 
 
@@ -67,9 +84,14 @@ def test_lowest_declared_versions(repository, tmp_path):
   pins = (repository / 'requirements.txt').read_text().replace('>=', '==')
   # This Matplotlib uses names that today's pyparsing has deprecated.
   (tmp_path / 'lowest.txt').write_text(f'{pins}pyparsing<3.3\npytest\n')
-  shell(f'{sys.executable} -m venv env && '
-        'env/bin/pip install -q --no-compile -r lowest.txt', tmp_path)
+  shell(
+    f'{sys.executable} -m venv env && '
+    'env/bin/pip install -q --no-compile -r lowest.txt',
+    tmp_path,
+  )
   # More runs on these versions of JAX and Flax in notebook_test.py.
   some = 'unbroken or folder_name or damaged or downloads or test_flags'
-  shell(f'{HURRY} {tmp_path}/env/bin/pytest -q tests/*_test.py -k "{some}"',
-        repository)
+  shell(
+    f'{HURRY} {tmp_path}/env/bin/pytest -q tests/*_test.py -k "{some}"',
+    repository,
+  )

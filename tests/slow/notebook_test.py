@@ -18,24 +18,40 @@ pytestmark = pytest.mark.slow
 HERE = pathlib.Path(__file__).parent
 NOTEBOOKS = sorted(HERE.parents[1].glob('notebooks/*.ipynb'))
 PINS = HERE / 'colab-pins.txt'
-CORE = ' '.join(f'tests/{name}_test.py' for name in (
-    'readme', 'steps', 'toolkit/gradient', 'toolkit/like_flax',
-    'toolkit/multisteps', 'toolkit/old_jax', 'toolkit/footprint'))
+CORE = ' '.join(
+  f'tests/{name}_test.py'
+  for name in (
+    'readme',
+    'steps',
+    'toolkit/gradient',
+    'toolkit/like_flax',
+    'toolkit/multisteps',
+    'toolkit/old_jax',
+    'toolkit/footprint',
+  )
+)
 TUTORIAL, PITFALLS, YOUR_MODEL = NOTEBOOKS
 each = pytest.mark.parametrize('path', NOTEBOOKS, ids=lambda path: path.stem)
 
 # Every cell runs, but on less.
 SHORTER = {
-    TUTORIAL: {'NUM_EPOCHS = 3': 'NUM_EPOCHS = 1',
-               'num_epochs=3': 'num_epochs=1'},
-    YOUR_MODEL: {'SEEDS = 3': 'SEEDS = 1',
-                 'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]'}}
+  TUTORIAL: {
+    'NUM_EPOCHS = 3': 'NUM_EPOCHS = 1',
+    'num_epochs=3': 'num_epochs=1',
+  },
+  YOUR_MODEL: {
+    'SEEDS = 3': 'SEEDS = 1',
+    'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]',
+  },
+}
 
 # Cells that take long, and only call what has run or has tests of its own.
 SLOW = r'\bcnn\b|(?<!\.)\brun\(|Draw the scan|_errors\b'
 
 # What the prose says of the results.
-CONCLUSIONS = {PITFALLS: 'pass', TUTORIAL: """
+CONCLUSIONS = {
+  PITFALLS: 'pass',
+  TUTORIAL: """
 (whole, scan, multisteps), lines = zip(*(
     [json.loads((path / name).read_text()) for name in
      ('memory.json', 'metrics.jsonl')] for path in runs['sample'].values()))
@@ -49,7 +65,8 @@ try:
 except ValueError as error:
   quoted = 'Cannot extract graph node from different trace level' in str(error)
 assert quoted
-""", YOUR_MODEL: """
+""",
+  YOUR_MODEL: """
 sgd_large, sgd_split, sgd_small = (x.mean(1) for x in sgd_errors.values())
 adam_large, adam_split, *adam_small = (x.mean(1) for x in adam_errors.values())
 for large, split, small in [
@@ -68,22 +85,32 @@ peaks = [size(*x).peak / 2**20 for x in (
     [adam], [optax.MultiSteps(adam, 8)], [optax.MultiSteps(adam, 8), (0, 1)],
     [gradaccum.MultiSteps(adam, 8), (0, 1)])]
 assert [peak < BUDGET_MIB for peak in peaks] == [True, False, True, True]
-"""}
+""",
+}
 
 # For each exercise: a part of its answer, and what a learner might write there.
 # Most of these are the same at every k, so only `reference` can catch them.
 WRONG_ANSWERS = {
-    TUTORIAL: [('1 / count', ['1', '1 / k', "1 / len(superbatch['mask'])"])],
-    YOUR_MODEL: [
-        ("/ superbatch['mask'].sum()",
-         ['', '/ k', '/ 7', "/ superbatch['mask'].size"]),
-        ('nnx.LayerNorm', ['partial(nnx.BatchNorm, momentum=0.0)'])]}
+  TUTORIAL: [('1 / count', ['1', '1 / k', "1 / len(superbatch['mask'])"])],
+  YOUR_MODEL: [
+    (
+      "/ superbatch['mask'].sum()",
+      ['', '/ k', '/ 7', "/ superbatch['mask'].size"],
+    ),
+    ('nnx.LayerNorm', ['partial(nnx.BatchNorm, momentum=0.0)']),
+  ],
+}
 
 
 def execute(notebook, folder, kernel='python3'):
   nbclient.execute(
-      notebook, cwd=str(folder), kernel_name=kernel, timeout=900,
-      record_timing=False, coalesce_streams=True)
+    notebook,
+    cwd=str(folder),
+    kernel_name=kernel,
+    timeout=900,
+    record_timing=False,
+    coalesce_streams=True,
+  )
   return notebook
 
 
@@ -107,30 +134,39 @@ def set_up_cell():
 
 def uploading(command):
   """A cell that stands in for Colab, whose upload runs `command`."""
-  return ('import os, sys, types\n'
-          'def upload():\n'
-          f'  os.system({command!r})\n'
-          '  return {"any.zip": b""}\n'
-          'sys.modules["google.colab"] = types.SimpleNamespace(\n'
-          '    files=types.SimpleNamespace(upload=upload))')
+  return (
+    'import os, sys, types\n'
+    'def upload():\n'
+    f'  os.system({command!r})\n'
+    '  return {"any.zip": b""}\n'
+    'sys.modules["google.colab"] = types.SimpleNamespace(\n'
+    '    files=types.SimpleNamespace(upload=upload))'
+  )
 
 
 def set_up(folder, *cells):
   """Returns what the cells printed or raised, and where the code was found."""
   probe = 'import configs; print(*configs.__path__)'
   notebook = nbformat.v4.new_notebook(
-      cells=list(map(nbformat.v4.new_code_cell, (*cells, probe))))
+    cells=list(map(nbformat.v4.new_code_cell, (*cells, probe)))
+  )
   nbclient.execute(notebook, cwd=str(folder), allow_errors=True)
-  return [''.join(x.get('text') or x.evalue for x in cell.outputs)
-          for cell in notebook.cells]
+  return [
+    ''.join(x.get('text') or x.evalue for x in cell.outputs)
+    for cell in notebook.cells
+  ]
 
 
 @pytest.mark.parametrize('top', ['', '--prefix=gradaccum-main/'])
 def test_set_up_takes_a_zip_after_a_wrong_one(repository, tmp_path, top):
   archive = f'git -C {repository} archive -o $PWD/any.zip {top} HEAD'
   _, wrong, _, right, found = set_up(
-      tmp_path, uploading(f'{archive} docs'), set_up_cell(),
-      uploading(archive), set_up_cell())
+    tmp_path,
+    uploading(f'{archive} docs'),
+    set_up_cell(),
+    uploading(archive),
+    set_up_cell(),
+  )
   assert 'Found no copy' in wrong and 'Found no copy' not in right
   assert 'git archive -o gradaccum.zip' in right
   assert found.startswith(f'{tmp_path}/gradaccum-code')
@@ -138,7 +174,8 @@ def test_set_up_takes_a_zip_after_a_wrong_one(repository, tmp_path, top):
 
 def test_outside_colab_the_set_up_cell_explains_or_clones(repository, tmp_path):
   cloning = set_up_cell().replace(
-      "GIT_URL = ''", f"GIT_URL = 'file://{repository}'")
+    "GIT_URL = ''", f"GIT_URL = 'file://{repository}'"
+  )
   alone, cloned, found = set_up(tmp_path, set_up_cell(), cloning)
   assert 'beside this notebook' in alone and not cloned
   assert found.startswith(f'{tmp_path}/gradaccum-code')
@@ -146,16 +183,18 @@ def test_outside_colab_the_set_up_cell_explains_or_clones(repository, tmp_path):
 
 @pytest.mark.parametrize('absent', ['jax', 'flax'])
 def test_the_set_up_cell_keeps_jax_or_takes_the_version_required(
-    monkeypatch, absent):
+  monkeypatch, absent
+):
   commands, present = [], [types.SimpleNamespace(version='1.2')]
   monkeypatch.chdir(HERE.parents[1])
   monkeypatch.setattr('sys.path', [*sys.path])
-  monkeypatch.setattr('importlib.metadata.distributions',
-                      lambda name: present * (name != absent))
+  monkeypatch.setattr(
+    'importlib.metadata.distributions', lambda name: present * (name != absent)
+  )
   monkeypatch.setattr('subprocess.run', lambda x, check: commands.append(x))
   exec(set_up_cell(), {})
   [command] = commands
-  wanted, *kept = command[command.index('-q') + 1:]
+  wanted, *kept = command[command.index('-q') + 1 :]
   assert wanted.startswith(f'{absent}>=')
   assert wanted in pathlib.Path('requirements.txt').read_text().split()
   assert ('jax==1.2' in kept) == (absent == 'flax')
@@ -172,7 +211,8 @@ def test_the_tutorial_arrives_at_the_readmes_answer():
 
 # The first tutorial's shortest loops need `nnx.grad` to return a `State`.
 @pytest.mark.parametrize(
-    'path, graph_updates', [(TUTORIAL, True), (YOUR_MODEL, False)])
+  'path, graph_updates', [(TUTORIAL, True), (YOUR_MODEL, False)]
+)
 def test_wrong_answers_fail(path, graph_updates, monkeypatch):
   from helpers import HURRY
 
@@ -180,11 +220,13 @@ def test_wrong_answers_fail(path, graph_updates, monkeypatch):
   monkeypatch.setenv('XLA_FLAGS', HURRY)
   notebook = read_shortened(path)
   notebook.cells = [
-      cell for cell in notebook.cells if not re.search(SLOW, cell.source)]
+    cell for cell in notebook.cells if not re.search(SLOW, cell.source)
+  ]
 
   wrong = []
   for answer, (part, tries) in zip(
-      answers(notebook), WRONG_ANSWERS[path], strict=True):
+    answers(notebook), WRONG_ANSWERS[path], strict=True
+  ):
     assert answer.count(part) == 1
     wrong += [answer.replace(part, x) for x in tries]
   mode = f'import flax; assert flax.config.nnx_graph_updates is {graph_updates}'
@@ -199,15 +241,28 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   python = os.environ.get('COLAB_PYTHON') or shutil.which('python3.13')
   if not python:
     pytest.skip('set COLAB_PYTHON to a Python 3.13')
-  shell(f'{python} -m venv env && '
-        f'env/bin/pip install -q --no-compile -r {PINS}', tmp_path)
+  shell(
+    f'{python} -m venv env && env/bin/pip install -q --no-compile -r {PINS}',
+    tmp_path,
+  )
   before = set(shell('env/bin/pip freeze', tmp_path).split())
   kernel = tmp_path / 'kernels' / 'colab'
   kernel.mkdir(parents=True)
-  (kernel / 'kernel.json').write_text(json.dumps({
-      'display_name': 'colab', 'language': 'python',
-      'argv': [str(tmp_path / 'env/bin/python'), '-m', 'ipykernel_launcher',
-               '-f', '{connection_file}']}))
+  (kernel / 'kernel.json').write_text(
+    json.dumps(
+      {
+        'display_name': 'colab',
+        'language': 'python',
+        'argv': [
+          str(tmp_path / 'env/bin/python'),
+          '-m',
+          'ipykernel_launcher',
+          '-f',
+          '{connection_file}',
+        ],
+      }
+    )
+  )
   monkeypatch.setenv('JUPYTER_PATH', str(tmp_path))
   content = tmp_path / 'content'
   content.mkdir()
@@ -222,11 +277,18 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   after = set(shell('env/bin/pip freeze', tmp_path).split())
   assert before <= after, 'The set-up cell moved a pin.'
   assert {x.split('==')[0].lower() for x in after - before} <= {
-      'clu', 'ml_collections', 'platformdirs', 'pooch', 'tensorboardx'}
+    'clu',
+    'ml_collections',
+    'platformdirs',
+    'pooch',
+    'tensorboardx',
+  }
   shell(f'env/bin/pip install -q -c {PINS} pytest', tmp_path)
-  shell(f'XLA_FLAGS={HURRY} '
-        f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
-        repository)
+  shell(
+    f'XLA_FLAGS={HURRY} '
+    f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
+    repository,
+  )
 
 
 def read_shortened(path):
@@ -243,8 +305,9 @@ def run_whole(path, folder, kernel):
   """Runs a notebook, its right answers, and a test of its conclusions."""
   notebook = read_shortened(path)
   right = answers(notebook)
-  run(notebook, [*right, CONCLUSIONS[path]], [True] * len(right), folder,
-      kernel)
+  run(
+    notebook, [*right, CONCLUSIONS[path]], [True] * len(right), folder, kernel
+  )
 
 
 def run(notebook, more_cells, more_verdicts, folder, kernel='python3'):
@@ -256,14 +319,19 @@ def run(notebook, more_cells, more_verdicts, folder, kernel='python3'):
   execute(notebook, folder, kernel)
   assert list(verdicts(notebook)) == stored + more_verdicts
   assert not [
-      output.text for cell in code_cells(notebook)[1:]
-      for output in cell.outputs if output.get('name') == 'stderr']
+    output.text
+    for cell in code_cells(notebook)[1:]
+    for output in cell.outputs
+    if output.get('name') == 'stderr'
+  ]
 
 
 def answers(notebook):
   return re.findall(
-      r'<details>.*?```python\n(.*?)```',
-      ''.join(cell.source for cell in notebook.cells), re.S)
+    r'<details>.*?```python\n(.*?)```',
+    ''.join(cell.source for cell in notebook.cells),
+    re.S,
+  )
 
 
 def verdicts(notebook):

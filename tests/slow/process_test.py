@@ -42,9 +42,21 @@ def _small(small_model, monkeypatch):
 
 def launch(config, path, *flags, **env):
   return subprocess.Popen(
-      [sys.executable, '-c', MAIN, input_pipeline.SAMPLE, f'--workdir={path}',
-       *helpers.flags(config), *flags], cwd=helpers.ROOT, env=os.environ | env,
-      text=True, stdout=subprocess.PIPE, stderr=subprocess.PIPE)
+    [
+      sys.executable,
+      '-c',
+      MAIN,
+      input_pipeline.SAMPLE,
+      f'--workdir={path}',
+      *helpers.flags(config),
+      *flags,
+    ],
+    cwd=helpers.ROOT,
+    env=os.environ | env,
+    text=True,
+    stdout=subprocess.PIPE,
+    stderr=subprocess.PIPE,
+  )
 
 
 def wait_for(process, condition):
@@ -84,9 +96,12 @@ def test_any_stop_ends_with_the_weights_of_an_unbroken_run(tmp_path):
   assert finish([launch(config, path)])[0][1:] == ('', 0)
   assert gap(*map(train.load_model, (path, tmp_path / 'unbroken'))) == 0
   assert helpers.repeatable_logs(path) == helpers.repeatable_logs(
-      tmp_path / 'unbroken')
-  assert helpers.events(path)['trace/loss'] == helpers.events(
-      tmp_path / 'unbroken')['trace/loss']
+    tmp_path / 'unbroken'
+  )
+  assert (
+    helpers.events(path)['trace/loss']
+    == helpers.events(tmp_path / 'unbroken')['trace/loss']
+  )
 
 
 def test_ctrl_c_saves_although_it_ends_the_pipes_reader(tmp_path):
@@ -103,8 +118,10 @@ def test_ctrl_c_saves_although_it_ends_the_pipes_reader(tmp_path):
 @pytest.fixture
 def small_disk(tmp_path):
   (path := tmp_path / 'disk').mkdir()
-  if subprocess.run(['mount', '-t', 'tmpfs', '-o', 'size=8m', 'tmpfs', path],
-                    capture_output=True).returncode:
+  if subprocess.run(
+    ['mount', '-t', 'tmpfs', '-o', 'size=8m', 'tmpfs', path],
+    capture_output=True,
+  ).returncode:
     pytest.skip('needs the right to mount a tmpfs')
   yield path
   subprocess.run(['umount', path], check=True)
@@ -135,9 +152,15 @@ def two_hosts(config, path):
     probe.bind(('127.0.0.1', 0))
     port = probe.getsockname()[1]
   return [
-      launch(config, path / f'host{i}', '--num_processes=2',
-             f'--process_id={i}', f'--coordinator_address=127.0.0.1:{port}')
-      for i in range(2)]
+    launch(
+      config,
+      path / f'host{i}',
+      '--num_processes=2',
+      f'--process_id={i}',
+      f'--coordinator_address=127.0.0.1:{port}',
+    )
+    for i in range(2)
+  ]
 
 
 def finish(processes):
@@ -165,9 +188,10 @@ def test_one_device_then_four_then_two_hosts_equal_one(tmp_path):
   assert 'on 2 x cpu' in out and 'Updates so far: 2' in out
   assert 'epoch' not in silent and not (tmp_path / 'host1').exists()
   assert gap(train.load_model(path), one) < 1e-6
-  for ours, theirs in zip(*(
-      helpers.lines(p / 'metrics.jsonl') for p in (path, tmp_path / 'one')),
-      strict=True):
+  for ours, theirs in zip(
+    *(helpers.lines(p / 'metrics.jsonl') for p in (path, tmp_path / 'one')),
+    strict=True,
+  ):
     for key in 'train_loss', 'test_loss', 'examples':
       assert ours[key] == pytest.approx(theirs[key], rel=1e-5)
 

@@ -22,7 +22,7 @@ def resident(field):
 
 def measure(arrays, limit):
   """Runs in the subprocess: 300 MiB of weights, under that limit."""
-  width = int((75 * 2**20 / arrays)**0.5)
+  width = int((75 * 2**20 / arrays) ** 0.5)
   weights = [jnp.full((width, width), 1e-4) for _ in range(arrays)]
   x = jax.random.normal(jax.random.key(0), (8, width))
   jax.block_until_ready(weights)
@@ -37,12 +37,20 @@ def measure(arrays, limit):
 
 # The C library would keep freed arrays of under 32 MiB, and returns the others.
 @pytest.mark.skipif(sys.platform != 'linux', reason='It reads /proc.')
-@pytest.mark.parametrize('arrays, limit, outcome', [
-    (1, 1000, 'Pass'), (12, 1000, 'Pass'), (12, 600, 'Skipped the update')])
+@pytest.mark.parametrize(
+  'arrays, limit, outcome',
+  [(1, 1000, 'Pass'), (12, 1000, 'Pass'), (12, 600, 'Skipped the update')],
+)
 def test_watch_stays_within_its_limit(arrays, limit, outcome):
-  text, growth = json.loads(helpers.python(
-      __file__, arrays, limit, JAX_PLATFORMS='cpu',
-      PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}').stdout)
+  text, growth = json.loads(
+    helpers.python(
+      __file__,
+      arrays,
+      limit,
+      JAX_PLATFORMS='cpu',
+      PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}',
+    ).stdout
+  )
   print(f'{text}\nIt grew by {growth:.0f} MiB.')
   assert growth < limit and outcome in text
 

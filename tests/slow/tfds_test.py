@@ -43,20 +43,27 @@ def test_mnist_through_tfds(tmp_path):
     pytest.skip('needs `unshare -n`, to keep TFDS off the network')
   (folder := tmp_path / 'data' / 'downloads' / 'manual').mkdir(parents=True)
   sums = []
-  for split, stem, size in zip(input_pipeline.load('sample'), ('train', 't10k'),
-                               (300, 100), strict=True):
+  for split, stem, size in zip(
+    input_pipeline.load('sample'), ('train', 't10k'), (300, 100), strict=True
+  ):
     x, y = split.images[:size, ..., 0], split.labels[:size].astype(np.uint8)
     for kind, array in ('images-idx3', x), ('labels-idx1', y):
       (folder / f'{stem}-{kind}-ubyte.gz').write_bytes(
-          gzip.compress(helpers.idx(array)))
+        gzip.compress(helpers.idx(array))
+      )
     sums.append(int(x.sum() + y.sum()))
 
   helpers.overlay(tmp_path)
-  shell('env/bin/python -m pip install -q --no-compile '
-        f'-r {helpers.ROOT}/requirements-tfds.txt', tmp_path)
+  shell(
+    'env/bin/python -m pip install -q --no-compile '
+    f'-r {helpers.ROOT}/requirements-tfds.txt',
+    tmp_path,
+  )
   (tmp_path / 'script.py').write_text(SCRIPT)
-  out = shell(f'TFDS_DATA_DIR=data XLA_FLAGS={helpers.HURRY} '
-              f'PYTHONPATH={helpers.ROOT} unshare -n env/bin/python script.py',
-              tmp_path)
+  out = shell(
+    f'TFDS_DATA_DIR=data XLA_FLAGS={helpers.HURRY} '
+    f'PYTHONPATH={helpers.ROOT} unshare -n env/bin/python script.py',
+    tmp_path,
+  )
   assert str(sums) in out and 'Test accuracy' in out
   assert 'Cannot load tfds:nonesuch' in out

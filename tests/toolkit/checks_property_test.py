@@ -30,19 +30,25 @@ class Problem:
     self.k, self.m = int(rng.choice([2, 3, 4, 8])), int(rng.choice([2, 3, 8]))
     inputs, hidden, classes = rng.integers([4, 8, 3], [24, 48, 10])
     self.rounded = rounded
-    self.weights = {name: rounded(x) for name, x in {
+    self.weights = {
+      name: rounded(x)
+      for name, x in {
         'first': rng.normal(size=(inputs, hidden)) / inputs**0.5,
-        'scale': np.ones(hidden), 'shift': np.zeros(1),
+        'scale': np.ones(hidden),
+        'shift': np.zeros(1),
         'last': rng.normal(size=(hidden, classes)) / hidden**0.5,
-        'bias': np.zeros(classes)}.items()}
+        'bias': np.zeros(classes),
+      }.items()
+    }
 
     # Each superbatch starts with a micro-batch that counts more than the rest.
     rows = superbatches * self.k * self.m
     heavy = np.arange(rows) % (self.k * self.m) < self.m
     self.data = {
-        'x': rounded(rng.normal(size=(rows, inputs))),
-        'y': rng.integers(classes, size=rows),
-        'count': exact(rng.integers(1, 4, rows) + 4 * heavy)}
+      'x': rounded(rng.normal(size=(rows, inputs))),
+      'y': rng.integers(classes, size=rows),
+      'count': exact(rng.integers(1, 4, rows) + 4 * heavy),
+    }
 
   def gradient(self, w, batch, divisor):
     r, x = self.rounded, batch['x']
@@ -54,18 +60,21 @@ class Problem:
     error = r(error * r(batch['count'][:, None] / divisor))
     back = r(error @ w['last'].T)
     return {
-        'first': r(x.T @ r(back * w['scale'] * (1 - hidden**2))),
-        'scale': r((back * hidden).sum(0)), 'shift': r(error.sum().reshape(1)),
-        'last': r(scaled.T @ error), 'bias': r(error.sum(0))}
+      'first': r(x.T @ r(back * w['scale'] * (1 - hidden**2))),
+      'scale': r((back * hidden).sum(0)),
+      'shift': r(error.sum().reshape(1)),
+      'last': r(scaled.T @ error),
+      'bias': r(error.sum(0)),
+    }
 
   def accumulate(self, w, batch, k, bug, total=None):
     total = total or dict.fromkeys(w, 0)
     for start in range(0, len(batch['x']), size := -(-len(batch['x']) // k)):
-      piece = {name: x[start:start + size] for name, x in batch.items()}
+      piece = {name: x[start : start + size] for name, x in batch.items()}
       divisor = {
-          'mean of means': piece['count'].sum() * k,
-          'never divided': piece['count'].sum(),
-          'divided twice': batch['count'].sum() * k,
+        'mean of means': piece['count'].sum() * k,
+        'never divided': piece['count'].sum(),
+        'divided twice': batch['count'].sum() * k,
       }.get(bug, batch['count'].sum())
       for name, g in self.gradient(w, piece, divisor).items():
         lost = bug == 'last only' or (bug, name) == ('one array', 'scale')
@@ -91,33 +100,46 @@ def move(rate, over=1):
 
 
 FORMS = {
-    'gradient': lambda w, g: g,
-    'clipped': lambda w, g: clipped(g, 0.05),
-    'clipped at times': lambda w, g: clipped(g, 1.5),
-    'clipped by value': each(lambda w, g: np.clip(g, -0.02, 0.02)),
-    'adam': each(lambda w, g: (w - exact(1e-3) * g / (abs(g) + 1e-8)) - w),
-    'move over rate': move(1e-2, over=1e-2),
-    **{f'move at {rate}': move(rate) for rate in (1, 1e-3, 1e-6)},
-    **{f'weights at {rate}': weights(rate) for rate in (1, 1e-2, 1e-4, 1e-6)}}
-BUGS = ['mean of means', 'never divided', 'divided twice', 'last only',
-        'one array']
+  'gradient': lambda w, g: g,
+  'clipped': lambda w, g: clipped(g, 0.05),
+  'clipped at times': lambda w, g: clipped(g, 1.5),
+  'clipped by value': each(lambda w, g: np.clip(g, -0.02, 0.02)),
+  'adam': each(lambda w, g: (w - exact(1e-3) * g / (abs(g) + 1e-8)) - w),
+  'move over rate': move(1e-2, over=1e-2),
+  **{f'move at {rate}': move(rate) for rate in (1, 1e-3, 1e-6)},
+  **{f'weights at {rate}': weights(rate) for rate in (1, 1e-2, 1e-4, 1e-6)},
+}
+BUGS = [
+  'mean of means',
+  'never divided',
+  'divided twice',
+  'last only',
+  'one array',
+]
 # Adam's epsilon lets a little of a wrong scale through; bfloat16 has 8 bits.
 LOST = {exact: 1e-4, bfloat16: 2**-6}
 
 
 def distance(result, right):
   return max(
-      np.abs(result[name] - x).sum() / (np.abs(x).sum() or 1)
-      for name, x in right.items() if name != 'shift')
+    np.abs(result[name] - x).sum() / (np.abs(x).sum() or 1)
+    for name, x in right.items()
+    if name != 'shift'
+  )
 
 
-@pytest.mark.parametrize('form, rounded', [
+@pytest.mark.parametrize(
+  'form, rounded',
+  [
     *((form, exact) for form in FORMS),
-    *((form, bfloat16) for form in ('gradient', 'clipped', 'move at 1'))])
+    *((form, bfloat16) for form in ('gradient', 'clipped', 'move at 1')),
+  ],
+)
 def test_check(form, rounded):
   for seed in SEEDS:
     p = Problem(seed, rounded)
     for bug in None, *BUGS:
+
       def loop(batch, k, p=p, bug=bug):
         return FORMS[form](p.weights, p.accumulate(p.weights, batch, k, bug))
 
@@ -144,14 +166,15 @@ def train(p, optimizer, bug, data, micro_batch_size, k):
   first, second, total = dict.fromkeys(w, 0), dict.fromkeys(w, 0), None
   order = np.random.default_rng(0).permutation(len(data['x']))
   for update, start in enumerate(range(0, len(order), size)):
-    rows = order[start:start + size]
+    rows = order[start : start + size]
     pieces = -(-len(rows) // micro_batch_size)
     if pieces < k and bug == 'dropped':
       break
 
     batch = {name: x[rows] for name, x in data.items()}
     total = p.accumulate(
-        w, batch, pieces, bug, total if bug == 'kept' and k > 1 else None)
+      w, batch, pieces, bug, total if bug == 'kept' and k > 1 else None
+    )
     share = pieces / k if bug == 'remainder over k' else 1
     grads = clipped({name: g * share for name, g in total.items()}, 100)
     rate = 1 - update * (k if bug == 'schedule' else 1) / 40
@@ -166,13 +189,20 @@ def train(p, optimizer, bug, data, micro_batch_size, k):
 
 RATES = {'sgd': 0.1, 'slow sgd': 1e-4, 'adam': 1e-3}
 STAGES = {
-    None: None, 'last only': 'first_update', 'one array': 'first_update',
-    'kept': 'later_updates', 'schedule': 'later_updates',
-    'dropped': 'remainder', 'remainder over k': 'remainder'}
+  None: None,
+  'last only': 'first_update',
+  'one array': 'first_update',
+  'kept': 'later_updates',
+  'schedule': 'later_updates',
+  'dropped': 'remainder',
+  'remainder over k': 'remainder',
+}
 
 
-@pytest.mark.parametrize('optimizer, rounded', [
-    *((name, exact) for name in RATES), ('sgd', bfloat16), ('adam', bfloat16)])
+@pytest.mark.parametrize(
+  'optimizer, rounded',
+  [*((name, exact) for name in RATES), ('sgd', bfloat16), ('adam', bfloat16)],
+)
 def test_check_training(optimizer, rounded):
   for seed in SEEDS:
     p = Problem(seed, rounded, superbatches=3)
@@ -180,8 +210,11 @@ def test_check_training(optimizer, rounded):
       if rounded is bfloat16 and bug == 'schedule':
         continue  # It changes the rate by a few percent, as bfloat16 does.
       report = check_training(
-          lambda *args, p=p, bug=bug: train(p, optimizer, bug, *args),
-          p.data, p.m, p.k)
+        lambda *args, p=p, bug=bug: train(p, optimizer, bug, *args),
+        p.data,
+        p.m,
+        p.k,
+      )
       # In bfloat16 only a gross difference fails, and one update may make none.
       allowed = [cause]
       if rounded is bfloat16 and cause == 'first_update':
@@ -199,8 +232,10 @@ def test_under_adam_a_mean_of_means_is_put_down_to_the_first_update():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize('optimizer, dtype', [
-    ('AdamW', 'bfloat16'), ('Muon', 'float32'), (None, 'bfloat16')])
+@pytest.mark.parametrize(
+  'optimizer, dtype',
+  [('AdamW', 'bfloat16'), ('Muon', 'float32'), (None, 'bfloat16')],
+)
 def test_coarse_arithmetic_is_not_blamed_on_a_transformer(optimizer, dtype):
   verdicts = pytest.importorskip('benchmarks.verdicts')
   judge = verdicts.check

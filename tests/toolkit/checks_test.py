@@ -46,7 +46,8 @@ def mean_of_means(batch, k):
 def jax_loop(loss, dtype=jnp.float32):
   gradient = jax.jit(jax.grad(lambda w, x: loss(x.astype(dtype) @ w)))
   return lambda x, k: sum(
-      gradient(W.astype(dtype), piece) / k for piece in np.split(x, k))
+    gradient(W.astype(dtype), piece) / k for piece in np.split(x, k)
+  )
 
 
 @pytest.mark.parametrize('batch', [EVEN, UNEVEN])
@@ -60,12 +61,16 @@ def test_equal_counts_hide_a_mean_of_means():
   assert check(mean_of_means, EVEN, 4)
 
 
-@pytest.mark.parametrize('loop, used, remedy', [
+@pytest.mark.parametrize(
+  'loop, used, remedy',
+  [
     (lambda b, k: sum(means(b, k)), [1] * 4, 'Divide the sum by the count.'),
     (lambda b, k: sum(means(b, k)) / k**2, [1 / 16] * 4, '0.25 times those'),
     (mean_of_means, [0.25] * 4, 'mean of means'),
     (lambda b, k: means(b, k)[-1], [0, 0, 0, 1], 'Some are lost'),
-    (lambda b, k: means(b, k)[-1] / k, [0, 0, 0, 0.25], 'cleared too early')])
+    (lambda b, k: means(b, k)[-1] / k, [0, 0, 0, 0.25], 'cleared too early'),
+  ],
+)
 def test_wrong_weights_are_named(loop, used, remedy):
   report = check(loop, UNEVEN, 4)
   assert not report and report.cause == 'weighting'
@@ -76,9 +81,10 @@ def test_wrong_weights_are_named(loop, used, remedy):
 
 def test_the_sentence():
   assert check(lambda b, k: sum(means(b, k)), EVEN, 4).text == (
-      'Fail: k = 4 changes the result by 300%. Your loop weights the '
-      '4 micro-batches 1, 1, 1, 1. The whole batch weights them 0.25 each. '
-      'Divide the sum by the count.')
+    'Fail: k = 4 changes the result by 300%. Your loop weights the '
+    '4 micro-batches 1, 1, 1, 1. The whole batch weights them 0.25 each. '
+    'Divide the sum by the count.'
+  )
 
 
 def test_a_slight_mean_of_means_is_not_taken_for_rounding():
@@ -86,10 +92,15 @@ def test_a_slight_mean_of_means_is_not_taken_for_rounding():
   assert check(mean_of_means, batch, 4).cause == 'weighting'
 
 
-@pytest.mark.parametrize('loss', [
+@pytest.mark.parametrize(
+  'loss',
+  [
     lambda y: jnp.sin(jax.nn.standardize(y, axis=0)).mean(),  # BatchNorm.
     lambda y: optax.softmax_cross_entropy(  # Contrastive.
-        y[:, :3] @ y[:, 3:].T, jnp.eye(len(y))).mean()])
+      y[:, :3] @ y[:, 3:].T, jnp.eye(len(y))
+    ).mean(),
+  ],
+)
 def test_coupled_examples(loss):
   assert check(jax_loop(loss), X, 4).cause == 'coupled'
 
@@ -118,10 +129,14 @@ def test_a_difference_that_no_weighting_explains():
   assert f'{report.difference:.0%}' in report.text
 
 
-@pytest.mark.parametrize('g, count, combine, cause, used', [
+@pytest.mark.parametrize(
+  'g, count, combine, cause, used',
+  [
     ([1, 2, 3, 4], [1] * 4, np.mean, None, None),
     ([1, 2, 3, 4], [1] * 4, np.sum, 'weighting', [1, 1]),
-    ([8, 9, 9, 0, 0, 0], [1, 0, 0, 1, 1, 1], np.mean, 'weighting', [0.5, 0.5])])
+    ([8, 9, 9, 0, 0, 0], [1, 0, 0, 1, 1, 1], np.mean, 'weighting', [0.5, 0.5]),
+  ],
+)
 def test_a_model_of_one_weight(g, count, combine, cause, used):
   def loop(batch, k):
     return combine([np.average(g, weights=n) for g, n in pieces(batch, k)])
@@ -132,14 +147,20 @@ def test_a_model_of_one_weight(g, count, combine, cause, used):
 
 def test_one_weight_cannot_hide_coupled_examples():
   def loop(g, k):  # The loss is w * mean(g)**2.
-    return np.mean([piece.mean()**2 for piece in np.split(g, k)])
+    return np.mean([piece.mean() ** 2 for piece in np.split(g, k)])
 
   assert check(loop, np.array([0, 0, 2, 2]), 2).cause == 'coupled'
 
 
-@pytest.mark.parametrize('result, message', [
-    ({}, 'no arrays'), (None, 'no arrays'), (np.zeros(3), 'only zeros'),
-    (np.array([1, np.nan]), 'NaN')])
+@pytest.mark.parametrize(
+  'result, message',
+  [
+    ({}, 'no arrays'),
+    (None, 'no arrays'),
+    (np.zeros(3), 'only zeros'),
+    (np.array([1, np.nan]), 'NaN'),
+  ],
+)
 def test_it_never_passes_on_nothing(result, message):
   report = check(lambda *_: result, X, 4)
   assert not report and message in report.text
@@ -185,7 +206,8 @@ def test_any_weighting_is_recovered(seed):
   report = check(loop, (X, counts), 4)
   assert report.used == approx(used, abs=1e-5)
   assert report.right == approx(
-      counts.reshape(4, 4).sum(1) / counts.sum(), abs=1e-5)
+    counts.reshape(4, 4).sum(1) / counts.sum(), abs=1e-5
+  )
 
 
 def stepped(loop, rate):
@@ -224,7 +246,7 @@ def test_with_one_weight():
   def loop(g, k):
     return np.float32(1 - 1e-3 * sum(x.mean() for x in np.split(g, k)))
 
-  report = check(loop, np.arange(1., 9), 4)
+  report = check(loop, np.arange(1.0, 9), 4)
   assert not report and 'after minus before' in report.text
 
 
@@ -269,7 +291,7 @@ def test_a_pass_says_what_clipping_hides():
   assert 'seems to be clipped' not in check(right, EVEN, 4).text
 
   one_weight = clipped(lambda g, k: k * g.mean(), 1)
-  report = check(one_weight, np.arange(1., 5), 4)
+  report = check(one_weight, np.arange(1.0, 5), 4)
   assert report and 'seems to be clipped' in report.text
 
 
@@ -316,7 +338,8 @@ def test_one_wrong_number_among_many_does_not_pass():
 
   report = check(loop, EVEN, 4)
   assert not report and report.difference == approx(
-      10 / np.linalg.norm(loop(EVEN, 1)), rel=1e-4)
+    10 / np.linalg.norm(loop(EVEN, 1)), rel=1e-4
+  )
 
 
 def test_an_array_too_small_to_set_against_the_reference_is_named():
@@ -325,7 +348,8 @@ def test_an_array_too_small_to_set_against_the_reference_is_named():
     return {'w': w, 'tiny': factor * 1e-8 * w}
 
   wrong, same = (
-      check(loop, UNEVEN, 4, reference=loop(UNEVEN, 1, x)).text for x in (1, 5))
+    check(loop, UNEVEN, 4, reference=loop(UNEVEN, 1, x)).text for x in (1, 5)
+  )
   assert 'Too small to judge were 1 of the 2 arrays: tiny' in wrong
   assert same.startswith('Pass') and 'tiny' not in same
 
@@ -387,10 +411,13 @@ def one_weight_loop(bug=None, momentum=0, rate=lambda step: 1, drop_last=False):
 
   def train(data, micro_batch_size, k):
     w = accumulator = velocity = updates = 0
-    batches = [data[i:i + micro_batch_size]
-               for i in range(0, len(data), micro_batch_size)]
     batches = [
-        x for x in batches if len(x) == micro_batch_size or not drop_last]
+      data[i : i + micro_batch_size]
+      for i in range(0, len(data), micro_batch_size)
+    ]
+    batches = [
+      x for x in batches if len(x) == micro_batch_size or not drop_last
+    ]
     for i, batch in enumerate(batches):
       due = min(k, len(batches) - updates * k)
       accumulator += np.mean(batch) / {'sum': 1, 'over k': k}.get(bug, due)
@@ -404,19 +431,33 @@ def one_weight_loop(bug=None, momentum=0, rate=lambda step: 1, drop_last=False):
   return train
 
 
-@pytest.mark.parametrize('data', [np.arange(1., 9), list(range(1, 15))])
-@pytest.mark.parametrize('bug, cause', [
-    (None, None), ('sum', 'first_update'), ('never cleared', 'later_updates'),
-    ('dropped', 'remainder'), ('over k', 'remainder')])
+@pytest.mark.parametrize('data', [np.arange(1.0, 9), list(range(1, 15))])
+@pytest.mark.parametrize(
+  'bug, cause',
+  [
+    (None, None),
+    ('sum', 'first_update'),
+    ('never cleared', 'later_updates'),
+    ('dropped', 'remainder'),
+    ('over k', 'remainder'),
+  ],
+)
 def test_training_says_where_it_first_departs(data, bug, cause):
   assert check_training(one_weight_loop(bug), data, 1, 4).cause == cause
 
 
-@pytest.mark.parametrize('options', [
-    {'momentum': 0.9}, {'momentum': 0.99}, {'rate': lambda step: step + 1},
-    {'rate': lambda step: step}, {'rate': lambda step: step == 0}])
+@pytest.mark.parametrize(
+  'options',
+  [
+    {'momentum': 0.9},
+    {'momentum': 0.99},
+    {'rate': lambda step: step + 1},
+    {'rate': lambda step: step},
+    {'rate': lambda step: step == 0},
+  ],
+)
 def test_momentum_and_schedules_are_not_taken_for_a_full_accumulator(options):
-  assert check_training(one_weight_loop(**options), np.arange(1., 13), 1, 4)
+  assert check_training(one_weight_loop(**options), np.arange(1.0, 13), 1, 4)
 
 
 @pytest.mark.parametrize('count', [64, 70])
@@ -436,11 +477,14 @@ def test_a_remainder_that_fills_k_does_not_stand_for_a_short_one():
   def train(flushes, data, size, k):
     starts = range(0, len(data) - (0 if flushes else size * (k - 1)), size * k)
     return functools.reduce(
-        lambda w, i: w / 2 + data[i:i + size * k].mean(), starts, 0)
+      lambda w, i: w / 2 + data[i : i + size * k].mean(), starts, 0
+    )
 
   data = np.sin(np.arange(79))
-  wrong, right = (check_training(functools.partial(train, flushes), data, 4, 4)
-                  for flushes in (False, True))
+  wrong, right = (
+    check_training(functools.partial(train, flushes), data, 4, 4)
+    for flushes in (False, True)
+  )
   assert wrong.cause == 'remainder'
   assert right and 'after 16, 48, 47, 40 examples' in right.text
 
@@ -452,7 +496,7 @@ def test_a_difference_is_given_as_a_share_of_an_update():
 
 def test_a_schedule_that_counts_micro_steps():
   train = one_weight_loop('schedule', rate=lambda step: 1 - step // 4 / 8)
-  report = check_training(train, np.arange(1., 13), 1, 4)
+  report = check_training(train, np.arange(1.0, 13), 1, 4)
   assert report.cause == 'later_updates' and 'schedule' in report.text
 
 
@@ -475,7 +519,7 @@ def test_training_that_tests_nothing_is_refused(size, k):
 
 
 @pytest.mark.parametrize('momentum', [0.995, 0.999])
-@pytest.mark.parametrize('data', [np.arange(1., 13), X[:12, 0]])
+@pytest.mark.parametrize('data', [np.arange(1.0, 13), X[:12, 0]])
 def test_a_high_momentum_is_not_blamed(momentum, data):
   report = check_training(one_weight_loop(momentum=momentum), data, 1, 4)
   assert report.cause in (None, 'unknown') and 'Fail' not in report.text
@@ -483,7 +527,7 @@ def test_a_high_momentum_is_not_blamed(momentum, data):
 
 def test_a_pass_says_what_a_few_updates_cannot_show():
   train = one_weight_loop('schedule', rate=lambda step: 1 - step / 1e9)
-  report = check_training(train, np.arange(1., 13), 1, 4)
+  report = check_training(train, np.arange(1.0, 13), 1, 4)
   assert report.text.startswith('Pass: ')
   assert 'long schedule' in report.text and 'zero_grad' in report.text
 
@@ -499,14 +543,16 @@ def test_a_mean_of_means_fails_on_data_sorted_by_length():
   def train(data, size, k, pool):
     w = 0
     for i in range(0, len(data), size * k):
-      batches = [data[j:j + size] for j in range(i, len(data), size)]
+      batches = [data[j : j + size] for j in range(i, len(data), size)]
       w = w / 2 + pool(batches[:k])
     return w
 
   wrong = functools.partial(
-      train, pool=lambda batches: np.mean([*map(token_mean, batches)], 0))
+    train, pool=lambda batches: np.mean([*map(token_mean, batches)], 0)
+  )
   right = functools.partial(
-      train, pool=lambda batches: token_mean(sum(batches, [])))
+    train, pool=lambda batches: token_mean(sum(batches, []))
+  )
   assert check_training(wrong, data, 2, 4).cause == 'first_update'
   assert check_training(right, data, 2, 4)
 
@@ -517,8 +563,9 @@ def test_a_list_holds_examples(lengths):
 
   def loop(batch, k):
     size = len(batch) // k
-    return np.mean([token_mean(batch[i:i + size])
-                    for i in range(0, len(batch), size)], 0)
+    return np.mean(
+      [token_mean(batch[i : i + size]) for i in range(0, len(batch), size)], 0
+    )
 
   cause = 'weighting' if len(set(lengths)) > 1 else None
   assert check(loop, sentences, 4).cause == cause
@@ -533,8 +580,10 @@ def test_the_search_for_a_cause_takes_a_few_copies_of_the_weights(k):
   x = np.random.default_rng(0).normal(size=(4, 8, 2**19)).astype('f')
 
   def loop(ids, k):
-    return [sum(np.tanh(array[g % 8].mean(0)) for g in np.split(ids, k))
-            for array in x]
+    return [
+      sum(np.tanh(array[g % 8].mean(0)) for g in np.split(ids, k))
+      for array in x
+    ]
 
   tracemalloc.start()
   assert not check(loop, np.arange(k), k)
@@ -569,7 +618,7 @@ def test_a_few_flipped_signs_are_not_blamed():
   def train(data, size, k):  # As Lion does, if one number rounds differently.
     w = np.zeros(72)
     for i in range(0, len(data), size * k):
-      signs = np.sign(summed(data[i:i + size * k], np.ones(1))).ravel()
+      signs = np.sign(summed(data[i : i + size * k], np.ones(1))).ravel()
       signs[0] *= -1 if k > 1 else 1
       w = w / 2 - signs
     return w

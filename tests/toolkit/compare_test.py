@@ -13,7 +13,6 @@ import train
 
 
 class Linear(nnx.Module):
-
   def __init__(self, config, **_):
     self.dense = nnx.Linear(784, 10, rngs=nnx.Rngs(0))
     self.norm = config.norm == 'batch'
@@ -47,11 +46,14 @@ def test_two_sweeps(tiny, tmp_path, capsys):
   assert all(row['examples_per_second'] > 0 for row in rows)
   assert 0 < max(row['max_param_diff'] for row in rows) < 1e-6
   for sweep, sizes in [
-      ('batch', [(64, 1), (64, 4), (64, 16)]),
-      ('micro_batch', [(16, 1), (32, 2), (64, 4), (128, 8)])]:
+    ('batch', [(64, 1), (64, 4), (64, 16)]),
+    ('micro_batch', [(16, 1), (32, 2), (64, 4), (128, 8)]),
+  ]:
     assert sizes == [
-        (row['batch_size'], row['accum_steps']) for row in rows
-        if (row['sweep'], row['accumulation']) == (sweep, 'scan')]
+      (row['batch_size'], row['accum_steps'])
+      for row in rows
+      if (row['sweep'], row['accumulation']) == (sweep, 'scan')
+    ]
   assert 'explain' not in out and out.count(' MiB  ') == 3 * 4
   assert 'Accumulation saves memory here' in ' '.join(out.split())
   assert (tmp_path / 'compare.png').exists()
@@ -60,7 +62,8 @@ def test_two_sweeps(tiny, tmp_path, capsys):
 
 
 def test_rows_that_do_not_fit_and_batchnorm_are_explained(
-    tiny, tmp_path, capsys):
+  tiny, tmp_path, capsys
+):
   def exhausted(model, *args):
     if not isinstance(model.dense.bias[...], jax.core.Tracer):
       raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
@@ -71,8 +74,14 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
     return {'none': none, 'scan': scan, 'loop': (exhausted, tx)}
 
   rows = run(
-      tiny, tmp_path, helpers.fork(create_model=Linear, strategies=strategies),
-      batch_size=16, accum_steps=2, norm='batch', memory_limit_mb=0.2)
+    tiny,
+    tmp_path,
+    helpers.fork(create_model=Linear, strategies=strategies),
+    batch_size=16,
+    accum_steps=2,
+    norm='batch',
+    memory_limit_mb=0.2,
+  )
   for row in rows:
     fits = row['peak'] <= 0.2 * 2**20 and row['accumulation'] != 'loop'
     assert row['fits'] == fits == (row['examples_per_second'] is not None)
@@ -84,7 +93,8 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
 
 
 def test_a_whole_batch_that_the_compiler_refuses_has_no_peak(
-    tiny, tmp_path, capsys, monkeypatch):
+  tiny, tmp_path, capsys, monkeypatch
+):
   def refuse(lowered, *args, compile_=jax.stages.Lowered.compile):
     if '<16x784' in lowered.as_text():
       raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Ran out of memory')

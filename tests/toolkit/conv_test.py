@@ -21,8 +21,10 @@ CHANNELS_LAST = 'b0f_0io->b0f'
 
 def assert_same(function, *args):
   """Compares `function(conv, *args)` for the two, up to rounding."""
-  ours, stock = (jax.jit(functools.partial(function, conv))(*args)
-                 for conv in (quick_conv, lax.conv_general_dilated))
+  ours, stock = (
+    jax.jit(functools.partial(function, conv))(*args)
+    for conv in (quick_conv, lax.conv_general_dilated)
+  )
   for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(stock), strict=True):
     assert a.dtype == b.dtype and gap(a, b) < 2e-6 * np.abs(b).max()
 
@@ -34,8 +36,10 @@ def test_any_rank_layout_stride_dilation_and_groups(seed):
   strides, rhs_dilation = rng.integers(1, 3, (2, rank)).tolist()
   lhs_dilation = rng.choice([1, 3], rank).tolist()  # 2 could give only zeros.
   padding = rng.integers(0, 3, (rank, 2)).tolist()
-  layouts = tuple(''.join(rng.permutation([*axes, *'012'[:rank]]))
-                  for axes in ('NC', 'IO', 'NC'))
+  layouts = tuple(
+    ''.join(rng.permutation([*axes, *'012'[:rank]]))
+    for axes in ('NC', 'IO', 'NC')
+  )
 
   def draw(layout, sizes):
     return rng.normal(size=[sizes[axis] for axis in layout]).astype('f')
@@ -45,20 +49,36 @@ def test_any_rank_layout_stride_dilation_and_groups(seed):
 
   def both_ways(conv, x, kernel):
     y, backward = jax.vjp(
-        lambda x, kernel: conv(
-            x, kernel, strides, padding, lhs_dilation, rhs_dilation, layouts,
-            groups, batch_groups), x, kernel)
+      lambda x, kernel: conv(
+        x,
+        kernel,
+        strides,
+        padding,
+        lhs_dilation,
+        rhs_dilation,
+        layouts,
+        groups,
+        batch_groups,
+      ),
+      x,
+      kernel,
+    )
     return y, backward(y)
 
   assert_same(both_ways, x, kernel)
 
 
-@pytest.mark.parametrize('transform', [
-    jax.jacfwd, jax.hessian,
-    lambda f: lambda w: jax.vmap(jax.grad(f))(jnp.stack([w, 2 * w]))])
+@pytest.mark.parametrize(
+  'transform',
+  [
+    jax.jacfwd,
+    jax.hessian,
+    lambda f: lambda w: jax.vmap(jax.grad(f))(jnp.stack([w, 2 * w])),
+  ],
+)
 def test_other_transforms(transform):
   def function(conv, kernel):
-    return transform(lambda w: (conv(X, w, (1,), 'SAME')**2).sum())(kernel)
+    return transform(lambda w: (conv(X, w, (1,), 'SAME') ** 2).sum())(kernel)
 
   assert_same(function, np.linspace(-1, 2, 12, dtype='f').reshape(1, 6, 2))
 
@@ -66,7 +86,8 @@ def test_other_transforms(transform):
 def lowered(conv, platform):
   """Two layers of `nnx.Conv` in a scan, since the first skips a gradient."""
   layer = functools.partial(
-      nnx.Conv, 2, 2, (3,), conv_general_dilated=conv, rngs=nnx.Rngs(0))
+    nnx.Conv, 2, 2, (3,), conv_general_dilated=conv, rngs=nnx.Rngs(0)
+  )
   step = jax.jit(value_and_grad(lambda m, x: (m(x).sum(), len(x), ()), 2))
   with warnings.catch_warnings(action='ignore', category=RuntimeWarning):
     traced = step.trace(nnx.Sequential(layer(), layer()), X)

@@ -21,7 +21,8 @@ def test_the_reference_trains_a_model(capsys):
 
 
 @pytest.mark.parametrize(
-    'graph_updates', ['true', pytest.param('false', marks=pytest.mark.slow)])
+  'graph_updates', ['true', pytest.param('false', marks=pytest.mark.slow)]
+)
 def test_recipes_equal_the_whole_batch(graph_updates):
   """Some of them need several devices, hence the subprocess."""
   blocks = helpers.code_blocks('docs/recipes.md', 'python')
@@ -30,8 +31,14 @@ def test_recipes_equal_the_whole_batch(graph_updates):
     blocks = [block for block in blocks if 'equinox' not in block]
 
   code = '\n'.join(blocks)
-  result = helpers.python('-W', 'error', '-c', code, JAX_NUM_CPU_DEVICES='4',
-                          NNX_GRAPH_UPDATES=graph_updates)
+  result = helpers.python(
+    '-W',
+    'error',
+    '-c',
+    code,
+    JAX_NUM_CPU_DEVICES='4',
+    NNX_GRAPH_UPDATES=graph_updates,
+  )
   assert result.stdout.splitlines() == re.findall(r'print\(.*\)  # (.*)', code)
 
 
@@ -45,11 +52,13 @@ def test_links_lead_somewhere():
   helpers.page('README.md')
   for path in helpers.ROOT / 'README.md', *helpers.ROOT.glob('docs/*.md'):
     for file, anchor in re.findall(
-        r'\]\((?!http)([^)#]*)#?([^)]*)\)', path.read_text()):
+      r'\]\((?!http)([^)#]*)#?([^)]*)\)', path.read_text()
+    ):
       target = path.parent / file if file else path
       assert target.exists(), (path, file)
       if anchor:
         titles = re.findall(r'^#+ (.*)', target.read_text(), re.M)
         assert anchor in [
-            re.sub(r'[^\w -]', '', title.lower()).replace(' ', '-')
-            for title in titles], (path, anchor)
+          re.sub(r'[^\w -]', '', title.lower()).replace(' ', '-')
+          for title in titles
+        ], (path, anchor)

@@ -36,9 +36,14 @@ def decay(w):
 def test_a_result_that_overwrites_its_argument_counts_once(donated, copies):
   report = gradaccum.footprint(jax.jit(decay, donate_argnums=donated), W)
   assert (report.arguments, report.peak) == (MIB, copies * MIB)
-  assert report.largest == [{
-      'shape': (512, 512), 'dtype': 'float32', 'count': copies,
-      'bytes': copies * MIB}]
+  assert report.largest == [
+    {
+      'shape': (512, 512),
+      'dtype': 'float32',
+      'count': copies,
+      'bytes': copies * MIB,
+    }
+  ]
   assert ('1.00 MiB without donation' in words(report)) == (not donated)
 
 
@@ -56,12 +61,16 @@ def test_donation_is_not_advised_where_no_argument_could_take_the_result():
 def test_logits_inside_a_loop_are_found_and_the_figures_add_up():
   def loss(w, tokens):
     return optax.softmax_cross_entropy_with_integer_labels(
-        w[tokens] @ w.T, tokens).sum()
+      w[tokens] @ w.T, tokens
+    ).sum()
 
   def update(w, superbatch):
-    return w - jax.lax.scan(
-        lambda total, x: (total + jax.grad(loss)(w, x), None), 0 * w,
-        superbatch)[0]
+    return (
+      w
+      - jax.lax.scan(
+        lambda total, x: (total + jax.grad(loss)(w, x), None), 0 * w, superbatch
+      )[0]
+    )
 
   args = jax.ShapeDtypeStruct((3000, 16), 'f'), np.zeros((4, 256), 'i')
   step = jax.jit(update, donate_argnums=0)
@@ -102,29 +111,41 @@ def parts(report):
 def test_the_arguments_are_named_down_to_each_copy_of_the_weights():
   def create():
     first, second = (
-        nnx.Linear(512, 512, use_bias=False, rngs=nnx.Rngs(0)) for _ in 'ab')
+      nnx.Linear(512, 512, use_bias=False, rngs=nnx.Rngs(0)) for _ in 'ab'
+    )
     model = nnx.Sequential(first, second, first)  # Two of them are tied.
     tx = optax.MultiSteps(optax.adam(1.0), 2)
     return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
 
   report = gradaccum.footprint(
-      nnx.jit(lambda net, opt, *, batch: batch['x'].sum()),
-      *nnx.eval_shape(create), batch={'x': np.zeros(W.shape)})
+    nnx.jit(lambda net, opt, *, batch: batch['x'].sum()),
+    *nnx.eval_shape(create),
+    batch={'x': np.zeros(W.shape)},
+  )
   adam = 'opt.opt_state.inner_opt_state.0'
   assert parts(report) == {
-      'net': 2, f'{adam}.mu': 2, f'{adam}.nu': 2, 'opt.opt_state.acc_grads': 2,
-      'batch.x': 1}
+    'net': 2,
+    f'{adam}.mu': 2,
+    f'{adam}.nu': 2,
+    'opt.opt_state.acc_grads': 2,
+    'batch.x': 1,
+  }
   assert words(report).startswith('An estimate for one CPU.')
   assert f'{adam}.mu 2.00 MiB' in words(report)
 
 
 def test_plain_arguments_are_named_too():
   weights = {'a': W, 'b': {'a': W}}
-  state = {'params': weights,
-           'opt': jax.eval_shape(optax.sgd(1.0, 0.9).init, weights)}
+  state = {
+    'params': weights,
+    'opt': jax.eval_shape(optax.sgd(1.0, 0.9).init, weights),
+  }
   report = gradaccum.footprint(jax.jit(lambda state, *more: 0), state, W)
   assert parts(report) == {
-      'state.params': 2, 'state.opt.0.trace': 2, 'more.0': 1}
+    'state.params': 2,
+    'state.opt.0.trace': 2,
+    'more.0': 1,
+  }
 
 
 def test_unread_arguments_count_and_static_ones_do_not():
@@ -133,14 +154,16 @@ def test_unread_arguments_count_and_static_ones_do_not():
     return (scale * w).sum()
 
   report = gradaccum.footprint(
-      step, 'a', np.zeros(W.shape), None, W, mode='b', scale=2.0)
+    step, 'a', np.zeros(W.shape), None, W, mode='b', scale=2.0
+  )
   assert report.arguments == 2 * MIB + 4
 
 
 def test_arrays_that_the_step_closes_over_are_counted_or_mentioned():
   table = np.arange(2**18, dtype='f')
   report = gradaccum.footprint(
-      jax.jit(lambda i: jnp.asarray(table)[i]), np.arange(4))
+    jax.jit(lambda i: jnp.asarray(table)[i]), np.arange(4)
+  )
   # Newer JAX passes them as arguments.
   assert (report.arguments < MIB) == ('leaves out 1.00 MiB' in words(report))
 
@@ -148,15 +171,21 @@ def test_arrays_that_the_step_closes_over_are_counted_or_mentioned():
 def test_every_dtype_is_named_as_in_numpy():
   names = ['bool', 'int8', 'uint32', 'bfloat16', 'float8_e4m3fn', 'complex64']
   report = gradaccum.footprint(
-      jax.jit(lambda xs: [x[::-1] for x in xs]),
-      [jax.ShapeDtypeStruct((64,), name) for name in names])
+    jax.jit(lambda xs: [x[::-1] for x in xs]),
+    [jax.ShapeDtypeStruct((64,), name) for name in names],
+  )
   assert {str(x['dtype']) for x in report.largest} >= set(names)
 
 
 def test_an_nnx_step_is_sized_alike_from_arrays_and_shapes():
   def create():
-    model = nnx.Linear(512, 512, use_bias=False, rngs=nnx.Rngs(0),
-                       kernel_init=nnx.initializers.zeros)
+    model = nnx.Linear(
+      512,
+      512,
+      use_bias=False,
+      rngs=nnx.Rngs(0),
+      kernel_init=nnx.initializers.zeros,
+    )
     return model, nnx.Optimizer(model, optax.sgd(0.1, 0.9), wrt=nnx.Param)
 
   @nnx.jit
@@ -192,9 +221,13 @@ def test_the_peak_prints_even_if_xla_lists_no_arrays(monkeypatch):
   assert report.largest == [] and 'peak is 2.00 MiB' in str(report)
 
 
-@pytest.mark.parametrize('text', [
+@pytest.mark.parametrize(
+  'text',
+  [
     'Autotuning failed: old driver',
-    'RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Used 20G of 15G hbm'])
+    'RESOURCE_EXHAUSTED: XLA:TPU compile permanent error. Used 20G of 15G hbm',
+  ],
+)
 def test_a_compilers_refusal_comes_with_advice(monkeypatch, caplog, text):
   def fail(*_):
     raise jax.errors.JaxRuntimeError(text)
@@ -212,14 +245,18 @@ def test_an_unknown_gpu_lists_the_known_ones(name):
     gradaccum.footprint(jax.jit(decay), W, gpu=name)
 
 
-@pytest.mark.parametrize('version, problem', [
-    (None, 'it is not installed'), ('0.1', 'jax-cuda12-pjrt is at 0.1')])
+@pytest.mark.parametrize(
+  'version, problem',
+  [(None, 'it is not installed'), ('0.1', 'jax-cuda12-pjrt is at 0.1')],
+)
 def test_an_absent_or_unmatched_compiler_says_what_to_install(
-    monkeypatch, version, problem):
+  monkeypatch, version, problem
+):
   dist = types.SimpleNamespace(name='jax-cuda12-pjrt', version=version)
   plugins = [types.SimpleNamespace(name='xla_cuda12', dist=dist)]
-  monkeypatch.setattr(gpus.metadata, 'entry_points',
-                      lambda group: plugins if version else [])
+  monkeypatch.setattr(
+    gpus.metadata, 'entry_points', lambda group: plugins if version else []
+  )
   gpus.devices.cache_clear()
   with pytest.raises(ImportError, match=f'{problem}.*gpu-compiler.*pip'):
     gradaccum.footprint(jax.jit(decay), W, gpu='L4')

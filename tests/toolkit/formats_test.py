@@ -33,16 +33,21 @@ def write_idx(folder, arrays, *patterns):
   for name, stem in formats.NAMES.items():
     for pattern in patterns:
       path = folder / pattern.format(
-          s=stem, e=stem.replace('t10k', 'test'), n=arrays[name].ndim)
+        s=stem, e=stem.replace('t10k', 'test'), n=arrays[name].ndim
+      )
       path.parent.mkdir(parents=True, exist_ok=True)
       body = idx(arrays[name])
       path.write_bytes(gzip.compress(body) if path.suffix == '.gz' else body)
 
 
 def write_npz(folder, arrays, prefix, change):
-  np.savez(folder / 'd.npz', **{
+  np.savez(
+    folder / 'd.npz',
+    **{
       name: change(x) if name.startswith(prefix) else x
-      for name, x in arrays.items()})
+      for name, x in arrays.items()
+    },
+  )
   return folder / 'd.npz'
 
 
@@ -73,16 +78,19 @@ def test_sample_is_the_start_of_mnist():
     pytest.skip('needs the original MNIST files in ../shared/mnist')
   whole = contents(original)
   assert [len(labels) for _, labels in whole] == [60_000, 10_000]
-  start = [(x[:len(x) // 10], y[:len(y) // 10]) for x, y in whole]
+  start = [(x[: len(x) // 10], y[: len(y) // 10]) for x, y in whole]
   assert gap(contents('sample'), start) == 0
 
 
-@pytest.mark.parametrize('patterns', [
+@pytest.mark.parametrize(
+  'patterns',
+  [
     ['{s}-idx{n}-ubyte.gz'],  # The original, and Debian's.
     ['MNIST/raw/{s}-idx{n}-ubyte', 'MNIST/raw/{s}-idx{n}-ubyte.gz'],
     ['{s}.idx{n}-ubyte', '{s}-idx{n}-ubyte/{s}-idx{n}-ubyte'],  # Kaggle's.
     ['gzip/emnist-digits-{e}-idx{n}-ubyte.gz'],
-])
+  ],
+)
 def test_idx_layouts(tmp_path, monkeypatch, tiny, arrays, patterns):
   monkeypatch.setenv('HOME', str(tmp_path))
   write_idx(tmp_path / 'my data', arrays, *patterns)
@@ -130,9 +138,13 @@ def test_two_arrays_for_one_part_must_be_equal(tmp_path, tiny, arrays):
     contents(path)
 
 
-@pytest.mark.parametrize('other, message', [
+@pytest.mark.parametrize(
+  'other, message',
+  [
     ('kmnist-{}-{}.npz', 'k49-train-imgs.*kmnist-train-imgs'),
-    ('k49_{}_{}.npz', 'k49-train-imgs.*k49_train_imgs')])
+    ('k49_{}_{}.npz', 'k49-train-imgs.*k49_train_imgs'),
+  ],
+)
 def test_two_files_for_one_part_are_named(tmp_path, arrays, other, message):
   write_each(tmp_path, arrays, 'k49-{}-{}.npz')
   write_each(tmp_path, backwards(arrays), other)
@@ -163,14 +175,19 @@ def test_kerass_names_and_idx_files_win_as_released(tmp_path, tiny, arrays):
     assert gap(contents(path), contents(tiny)) == 0
 
 
-@pytest.mark.parametrize('spoil, message', [
+@pytest.mark.parametrize(
+  'spoil, message',
+  [
     (lambda path: np.savez(path, [1], [2]), 'test-labels.*holds 2 arrays'),
     (lambda path: np.savez(path, [None]), 'test-labels.*Object arrays'),
     (lambda path: np.savez(path, np.zeros(9999)), 'test-labels.*too large'),
     (lambda path: path.write_text('<html>'), 'test-labels.*not a zip'),
-    (lambda path: path.unlink(), 'no file like t10k-labels.*y_test.npz')])
+    (lambda path: path.unlink(), 'no file like t10k-labels.*y_test.npz'),
+  ],
+)
 def test_a_bad_file_among_four_is_named(
-    tmp_path, arrays, monkeypatch, spoil, message):
+  tmp_path, arrays, monkeypatch, spoil, message
+):
   monkeypatch.setattr(formats, 'MAX_BYTES', arrays['x_train'].nbytes)
   write_each(tmp_path, arrays, 'k49-{}-{}.npz')
   spoil(tmp_path / 'k49-test-labels.npz')
@@ -178,21 +195,34 @@ def test_a_bad_file_among_four_is_named(
     contents(tmp_path)
 
 
-@pytest.mark.parametrize('prefix, change', [
-    ('x', lambda x: x.reshape(-1, 784)), ('x', lambda x: x[..., None]),
-    ('x', lambda x: x[:, None]), ('x', lambda x: x / 255),
-    ('x', lambda x: (x / 255).astype('f2')), ('x', lambda x: x.astype('>f4')),
-    ('x', lambda x: x.astype(int)), ('x', np.asfortranarray),
-    ('x', lambda x: x / 255 * 1.0000001 - 1e-8), ('x', lambda x: x + 1e-4),
-    ('y', lambda y: y.astype(float)), ('y', lambda y: y[:, None]),
-    ('y', lambda y: np.eye(10)[y]), ('y', lambda y: np.eye(10, dtype=bool)[y])])
+@pytest.mark.parametrize(
+  'prefix, change',
+  [
+    ('x', lambda x: x.reshape(-1, 784)),
+    ('x', lambda x: x[..., None]),
+    ('x', lambda x: x[:, None]),
+    ('x', lambda x: x / 255),
+    ('x', lambda x: (x / 255).astype('f2')),
+    ('x', lambda x: x.astype('>f4')),
+    ('x', lambda x: x.astype(int)),
+    ('x', np.asfortranarray),
+    ('x', lambda x: x / 255 * 1.0000001 - 1e-8),
+    ('x', lambda x: x + 1e-4),
+    ('y', lambda y: y.astype(float)),
+    ('y', lambda y: y[:, None]),
+    ('y', lambda y: np.eye(10)[y]),
+    ('y', lambda y: np.eye(10, dtype=bool)[y]),
+  ],
+)
 def test_npz_forms(tmp_path, tiny, arrays, prefix, change):
   loaded = contents(write_npz(tmp_path, arrays, prefix, change))
   assert gap(loaded, contents(tiny)) == 0
   assert (loaded[0][0].dtype, loaded[0][1].dtype) == (np.uint8, np.int32)
 
 
-@pytest.mark.parametrize('prefix, change, message', [
+@pytest.mark.parametrize(
+  'prefix, change, message',
+  [
     ('y_test', lambda y: y[1:], 'x_test has 21 images but y_test has 20'),
     ('y', lambda y: y.astype(int) - 1, 'label -1, out of range'),
     ('y', lambda y: y + 0.5, 'label 5.5'),
@@ -208,19 +238,25 @@ def test_npz_forms(tmp_path, tiny, arrays, prefix, change):
     ('x_test', lambda x: x / 255, 'Scale them alike'),
     ('y_train', lambda y: y * 0 + 3, 'every training label is 3'),
     ('y', lambda y: np.eye(10)[y * 0], 'every training label is 0'),
-    ('', lambda x: x[:0], 'one or more')])
+    ('', lambda x: x[:0], 'one or more'),
+  ],
+)
 def test_wrong_arrays_are_named(tmp_path, arrays, prefix, change, message):
   with pytest.raises(InputError, match=message):
     contents(write_npz(tmp_path, arrays, prefix, change))
 
 
-@pytest.mark.parametrize('change, message', [
+@pytest.mark.parametrize(
+  'change, message',
+  [
     (lambda body: body[:-1], 'truncated'),
     (lambda body: body + b'\0', 'too long'),
     (lambda body: gzip.compress(body)[:-20], 'ended before'),
     (lambda _: b'<html>404</html>', 'no IDX header'),
     (lambda _: b'', 'unpack requires'),
-    (lambda b: b[:4] + struct.pack('>I', 2**31) + b[8:], 'limit is 1 GiB')])
+    (lambda b: b[:4] + struct.pack('>I', 2**31) + b[8:], 'limit is 1 GiB'),
+  ],
+)
 def test_damaged_idx_files_are_named(tmp_path, arrays, change, message):
   write_idx(tmp_path, arrays, '{s}-idx{n}-ubyte')
   path = tmp_path / 't10k-images-idx3-ubyte'
@@ -232,7 +268,8 @@ def test_damaged_idx_files_are_named(tmp_path, arrays, change, message):
 def test_npz_header_that_claims_terabytes(tmp_path):
   header = io.BytesIO()
   np.lib.format.write_array_header_1_0(
-      header, {'descr': '<f8', 'fortran_order': False, 'shape': (10**9, 784)})
+    header, {'descr': '<f8', 'fortran_order': False, 'shape': (10**9, 784)}
+  )
   with zipfile.ZipFile(tmp_path / 'd.npz', 'w') as archive:
     for name in formats.NAMES:
       archive.writestr(f'{name}.npy', header.getvalue())
@@ -264,8 +301,12 @@ def test_missing_and_ambiguous_data(tmp_path, arrays):
 
 
 def test_two_of_emnists_data_sets_are_ambiguous(tmp_path, arrays):
-  write_idx(tmp_path, arrays, 'emnist-digits-{e}-idx{n}-ubyte.gz',
-            'emnist-letters-{e}-idx{n}-ubyte.gz')
+  write_idx(
+    tmp_path,
+    arrays,
+    'emnist-digits-{e}-idx{n}-ubyte.gz',
+    'emnist-letters-{e}-idx{n}-ubyte.gz',
+  )
   with pytest.raises(InputError, match='digits.*letters.*ambiguous'):
     contents(tmp_path)
 
@@ -274,9 +315,12 @@ def test_two_of_emnists_data_sets_are_ambiguous(tmp_path, arrays):
 def test_other_files_are_told_what_we_read(tmp_path, arrays, kind):
   write_idx(tmp_path / 'idx', arrays, '{s}-idx{n}-ubyte')
   path = tmp_path / f'data.{kind}'
-  path.write_bytes({
-      'csv': b'label,pixel0\n5,0\n', 'parquet': b'PAR1\0\0PAR1',
-  }.get(kind, idx(arrays['x_train'])))
+  path.write_bytes(
+    {
+      'csv': b'label,pixel0\n5,0\n',
+      'parquet': b'PAR1\0\0PAR1',
+    }.get(kind, idx(arrays['x_train']))
+  )
   if kind in ('zip', 'gztar'):
     path = shutil.make_archive(tmp_path / 'data', kind, tmp_path / 'idx')
   with pytest.raises(InputError, match='four IDX files.*Unpack.*a table'):
@@ -308,7 +352,8 @@ def test_a_table_with_its_label_last_is_refused(tmp_path, monkeypatch, arrays):
 
 @pytest.mark.parametrize('name', ['./sample', 'Sample'])
 def test_a_folder_may_have_a_built_in_name(
-    tmp_path, monkeypatch, tiny, arrays, name):
+  tmp_path, monkeypatch, tiny, arrays, name
+):
   monkeypatch.chdir(tmp_path)
   write_idx(tmp_path / name, arrays, '{s}-idx{n}-ubyte')
   assert gap(contents(name), contents(tiny)) == 0
@@ -319,8 +364,11 @@ def test_a_folder_may_have_a_built_in_name(
 def test_small_pixels_are_pointed_out(tmp_path, tiny, arrays, capsys, dtype):
   contents(tiny)
   assert not capsys.readouterr().out
-  contents(write_npz(
-      tmp_path, arrays, 'x', lambda x: np.round(x / 255 * 16).astype(dtype)))
+  contents(
+    write_npz(
+      tmp_path, arrays, 'x', lambda x: np.round(x / 255 * 16).astype(dtype)
+    )
+  )
   assert 'go from 0 to only 16' in capsys.readouterr().out
 
 
@@ -328,6 +376,11 @@ def test_small_pixels_are_pointed_out(tmp_path, tiny, arrays, capsys, dtype):
 def test_colour_images_and_many_classes(tmp_path, axes):
   x = np.random.default_rng(0).integers(256, size=(47, 32, 30, 3), dtype='u1')
   stored, y = x.transpose(axes), np.arange(47)
-  np.savez(tmp_path / 'd.npz', x_train=stored, y_train=y, x_test=stored,
-           y_test=np.eye(47))
+  np.savez(
+    tmp_path / 'd.npz',
+    x_train=stored,
+    y_train=y,
+    x_test=stored,
+    y_test=np.eye(47),
+  )
   assert gap(contents(tmp_path / 'd.npz'), [(x, y)] * 2) == 0

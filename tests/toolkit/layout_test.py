@@ -21,9 +21,10 @@ def test_importing_the_package_loads_no_library():
 
 def test_the_checks_need_only_numpy():
   loaded = loaded_by(
-      'import numpy; from gradaccum import check, check_training\n'
-      'report = check(lambda g, k: k * g.mean(), numpy.arange(1., 5), 2)\n'
-      'assert report.cause == "weighting"')
+    'import numpy; from gradaccum import check, check_training\n'
+    'report = check(lambda g, k: k * g.mean(), numpy.arange(1., 5), 2)\n'
+    'assert report.cause == "weighting"'
+  )
   assert 'numpy' in loaded and not loaded & {'jax', 'flax', 'optax', 'psutil'}
 
 

@@ -25,7 +25,8 @@ from helpers import plain_loss
 
 ONES = np.ones(2, 'f')
 needs_refs = pytest.mark.skipif(
-    jax.__version_info__ < (0, 8), reason='This JAX cannot add in place.')
+  jax.__version_info__ < (0, 8), reason='This JAX cannot add in place.'
+)
 
 
 @contextlib.contextmanager
@@ -46,8 +47,10 @@ def compilations():
 
 
 @both_ways
-@pytest.mark.parametrize('kind', [
-    ml_collections.ConfigDict, lambda keys: types.SimpleNamespace(**keys)])
+@pytest.mark.parametrize(
+  'kind',
+  [ml_collections.ConfigDict, lambda keys: types.SimpleNamespace(**keys)],
+)
 def test_an_object_among_the_arguments_is_read_on_each_call(scanned, kind):
   def loss_fn(w, g, config):
     return plain_loss(w, g * config.scale)
@@ -70,12 +73,17 @@ def in_callback(w, read):
 
 
 @both_ways
-@pytest.mark.parametrize('use', [
+@pytest.mark.parametrize(
+  'use',
+  [
     lambda w, read: w * read(),
     lambda w, read: w * jnp.asarray(np.full(99, read(), 'f'))[7],
     lambda w, read: jax.jit(lambda w: w * np.full(99, read(), 'f'))(w)[7],
     lambda w, read: jax.jit(lambda w: w * np.full(999, read(), 'f'))(w)[7],
-    in_backward_rule, in_callback])
+    in_backward_rule,
+    in_callback,
+  ],
+)
 def test_a_closed_over_value_is_read_on_each_call(scanned, use):
   def loss_fn(w, g):
     return plain_loss(use(w, lambda: scale), g)
@@ -131,15 +139,21 @@ def with_own_rule(function):
   return lambda w: function(w) + same(jnp.zeros(()))
 
 
-@pytest.mark.parametrize('scanned, create, wrap', [
-    (True, jnp.full, jax.jit), (False, np.full, jax.jit),
-    (True, jnp.full, with_own_rule)])
+@pytest.mark.parametrize(
+  'scanned, create, wrap',
+  [
+    (True, jnp.full, jax.jit),
+    (False, np.full, jax.jit),
+    (True, jnp.full, with_own_rule),
+  ],
+)
 def test_an_array_that_the_loss_closes_over_is_let_go(scanned, create, wrap):
   def run(value):
     table = create(2**16, value, 'float32')
     inner = wrap(lambda w: (w * table).mean())
     _, grad = accumulate(
-        scanned, lambda w, g: plain_loss(inner(w), g), 2, 0.0, ONES)
+      scanned, lambda w, g: plain_loss(inner(w), g), 2, 0.0, ONES
+    )
     assert grad == value
     return weakref.ref(table)
 
@@ -150,15 +164,21 @@ def test_an_array_that_the_loss_closes_over_is_let_go(scanned, create, wrap):
   assert not [x for x in jax.live_arrays() if x.shape == (2**16,)]
 
 
-@pytest.mark.parametrize('send, outer', [
-    (lambda x: x, lambda f: f), (lambda x: x, jax.jit),
-    (jax.device_put, lambda f: f), (jax.device_put, jax.jit),
-    (jnp.asarray, jax.jit)])
+@pytest.mark.parametrize(
+  'send, outer',
+  [
+    (lambda x: x, lambda f: f),
+    (lambda x: x, jax.jit),
+    (jax.device_put, lambda f: f),
+    (jax.device_put, jax.jit),
+    (jnp.asarray, jax.jit),
+  ],
+)
 def test_a_loader_may_refill_one_buffer(send, outer):
   size = 2**16
   memory = np.zeros(size + 16, 'f')
   start = -memory.ctypes.data % 64 // 4  # JAX shares memory that is aligned.
-  buffer = memory[start:start + size]
+  buffer = memory[start : start + size]
 
   def loader():
     for value in range(8):
@@ -178,7 +198,6 @@ def test_a_loader_may_refill_one_buffer(send, outer):
 
 
 class Halving(nnx.Module):
-
   def __init__(self):
     self.w = nnx.Param(jnp.ones((1, 3)))
 
@@ -188,7 +207,6 @@ class Halving(nnx.Module):
 
 
 class OwnKey(nnx.Module):
-
   def __init__(self, key):
     self.w = nnx.Param(jnp.ones(()))
     self.key = key
@@ -199,7 +217,6 @@ class OwnKey(nnx.Module):
 
 
 class Stack(nnx.Module):
-
   def __init__(self, create, depth):
     layers = [create() for _ in range(depth)]
     self.layers = jax.tree.map(lambda *xs: jnp.stack(xs), *layers)
@@ -229,19 +246,24 @@ def in_turn(loss_fn, model, batches):
 
 def numbers(model):
   return [
-      jax.random.key_data(x) if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
-      else x for x in jax.tree.leaves(nnx.state(model))]
+    jax.random.key_data(x)
+    if jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    else x
+    for x in jax.tree.leaves(nnx.state(model))
+  ]
 
 
 WRITERS = {
-    'by hand': Halving,
-    'in a scan': lambda: Stack(Halving, 2),
-    'WeightNorm': lambda: nnx.WeightNorm(linear(), rngs=nnx.Rngs(0)),
-    'SpectralNorm': lambda: nnx.SpectralNorm(linear(), rngs=nnx.Rngs(0)),
-    'Dropout': lambda: nnx.Sequential(
-        linear(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))),
-    'key': lambda: OwnKey(jax.random.key(0)),
-    'old key': lambda: OwnKey(jax.random.PRNGKey(0))}
+  'by hand': Halving,
+  'in a scan': lambda: Stack(Halving, 2),
+  'WeightNorm': lambda: nnx.WeightNorm(linear(), rngs=nnx.Rngs(0)),
+  'SpectralNorm': lambda: nnx.SpectralNorm(linear(), rngs=nnx.Rngs(0)),
+  'Dropout': lambda: nnx.Sequential(
+    linear(), nnx.Dropout(0.5, rngs=nnx.Rngs(0))
+  ),
+  'key': lambda: OwnKey(jax.random.key(0)),
+  'old key': lambda: OwnKey(jax.random.PRNGKey(0)),
+}
 
 
 @both_ways
@@ -287,8 +309,14 @@ def test_a_frozen_weight_is_written_once_too(scanned):
     return loss * count.sum(), count.sum(), ()
 
   model = {'trained': helpers.Weight(), 'frozen': Halving()}
-  _, grads = accumulate(scanned, loss_fn, 3, model, np.int32([1, 1, 0]),
-                        wrt=nnx.PathContains('trained'))
+  _, grads = accumulate(
+    scanned,
+    loss_fn,
+    3,
+    model,
+    np.int32([1, 1, 0]),
+    wrt=nnx.PathContains('trained'),
+  )
   assert grads['trained']['w'][...] == 3 * 0.5
   assert model['frozen'].w[0, 0] == 0.5
 
@@ -341,10 +369,14 @@ def test_a_variable_that_gains_arrays_is_refused():
     value_and_grad(loss_fn, 2)(model, ONES)
 
 
-@pytest.mark.parametrize('call', [
+@pytest.mark.parametrize(
+  'call',
+  [
     lambda model, x: model(x),
     lambda model, x: nnx.jit(Stack.__call__)(model, x),
-    lambda model, x: nnx.cond(x.sum() > 0, *[Stack.__call__] * 2, model, x)])
+    lambda model, x: nnx.cond(x.sum() > 0, *[Stack.__call__] * 2, model, x),
+  ],
+)
 def test_weights_that_only_pass_through_transforms_are_not_carried(call):
   model = Stack(linear, 2)
   before = model.layers.kernel[...]
@@ -358,7 +390,7 @@ def test_weights_that_only_pass_through_transforms_are_not_carried(call):
 @both_ways
 def test_a_count_that_depends_on_the_weights_is_differentiated(scanned):
   def loss_fn(w, x):
-    return ((w * x)**2).sum(), (w * x).sum(), ()
+    return ((w * x) ** 2).sum(), (w * x).sum(), ()
 
   assert accumulate(scanned, loss_fn, 2, 2.0, ONES)[1] == 1
 
@@ -397,7 +429,8 @@ def test_a_narrow_count_warns_and_the_remedy_is_exact(dtype):
 # Outer transforms, and adding in place.
 
 any_adding = pytest.mark.parametrize(
-    'in_place', [False, pytest.param(True, marks=needs_refs)])
+  'in_place', [False, pytest.param(True, marks=needs_refs)]
+)
 
 
 def wavy_loss(w, x):
@@ -406,9 +439,14 @@ def wavy_loss(w, x):
 
 @both_ways
 @any_adding
-@pytest.mark.parametrize('outer', [
-    jax.jacrev, lambda f: lambda w: jax.jvp(f, (w,), (w,)),
-    lambda f: lambda w: jax.vmap(f)(jnp.stack([w, 2 * w]))])
+@pytest.mark.parametrize(
+  'outer',
+  [
+    jax.jacrev,
+    lambda f: lambda w: jax.jvp(f, (w,), (w,)),
+    lambda f: lambda w: jax.vmap(f)(jnp.stack([w, 2 * w])),
+  ],
+)
 def test_outer_transforms(scanned, in_place, outer):
   def ours(w):
     return accumulate(scanned, wavy_loss, 2, w, X, in_place=in_place)[1]
@@ -439,8 +477,13 @@ def test_a_derivative_rule_may_close_over_the_batch():
 @both_ways
 def test_adding_in_place_skips_padding(scanned):
   _, grads = accumulate(
-      scanned, helpers.linear_loss, 3, helpers.Weight(1.0),
-      helpers.gradients([1, np.nan, 5], [1, 0, 3]), in_place=True)
+    scanned,
+    helpers.linear_loss,
+    3,
+    helpers.Weight(1.0),
+    helpers.gradients([1, np.nan, 5], [1, 0, 3]),
+    in_place=True,
+  )
   assert grads['w'][...] == 4
 
 
@@ -463,22 +506,28 @@ def test_a_loss_of_zero_may_have_a_gradient_in_some_arrays_only(in_place):
     return w['wide'].sum() * g + w['narrow'] * count, count, ()
 
   _, grads = value_and_grad(loss_fn, 4, in_place=in_place)(
-      {'wide': jnp.zeros(2), 'narrow': 0.0},
-      helpers.gradients([1, 2, 3, 4], [1, 0, 0, 0]))
+    {'wide': jnp.zeros(2), 'narrow': 0.0},
+    helpers.gradients([1, 2, 3, 4], [1, 0, 0, 0]),
+  )
   assert grads['wide'].tolist() == [10, 10]
 
 
 @both_ways
 @any_adding
-@pytest.mark.parametrize('padded_loss', [
+@pytest.mark.parametrize(
+  'padded_loss',
+  [
     lambda y, mask: jnp.where(mask, y, 0).sum(),  # 0, with a NaN gradient.
-    lambda y, mask: (y * mask).sum()])
+    lambda y, mask: (y * mask).sum(),
+  ],
+)
 def test_the_nans_of_padding_stay_out(scanned, in_place, padded_loss):
   def loss_fn(w, x):
     return padded_loss(w * x * x / x, x != 0), (x != 0).sum(), ()
 
   (loss, _), grad = accumulate(
-      scanned, loss_fn, 3, 1.0, np.float32([1, 0, 3]), in_place=in_place)
+    scanned, loss_fn, 3, 1.0, np.float32([1, 0, 3]), in_place=in_place
+  )
   assert (loss, grad) == (2, 2)
 
 
@@ -509,9 +558,13 @@ def test_adding_in_place_is_refused_where_jax_cannot():
 
 
 def test_a_model_of_mere_shapes_can_be_lowered():
-  model = nnx.eval_shape(lambda: nnx.Sequential(
-      linear(), nnx.BatchNorm(3, rngs=nnx.Rngs(0)),
-      nnx.Dropout(0.5, rngs=nnx.Rngs(0))))
+  model = nnx.eval_shape(
+    lambda: nnx.Sequential(
+      linear(),
+      nnx.BatchNorm(3, rngs=nnx.Rngs(0)),
+      nnx.Dropout(0.5, rngs=nnx.Rngs(0)),
+    )
+  )
   step = nnx.jit(value_and_grad(squares, 2))
   lowered = step.lower(model, jax.ShapeDtypeStruct((8, 3), 'f'))
   assert 'while' in lowered.as_text()
@@ -523,17 +576,24 @@ def test_any_split_gives_the_gradient_of_the_whole_batchs_mean(seed):
   k, rows = map(int, rng.integers(1, 5, size=2))
   scanned, learned, in_place = (bool(seed & bit) for bit in (1, 2, 4))
   w, scale = jnp.asarray(rng.normal(size=(2, 3, 3)), 'f'), rng.random() + 0.5
-  batch = (rng.normal(size=(k * rows, 3)).astype('f'),
-           np.float32([1, *rng.choice([0, 0, 0.5, 7], k * rows - 1)]))
+  batch = (
+    rng.normal(size=(k * rows, 3)).astype('f'),
+    np.float32([1, *rng.choice([0, 0, 0.5, 7], k * rows - 1)]),
+  )
 
   def loss_fn(w, batch):
     x, count = batch
     y, _ = jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, w)
     count = count * (nnx.sigmoid(y[:, 0]) if learned else 1)
-    return (count * scale * y[:, 1]**2).sum(), count.sum(), ()
+    return (count * scale * y[:, 1] ** 2).sum(), count.sum(), ()
 
   (loss, _), grads = accumulate(
-      scanned, loss_fn, k, w, batch,
-      in_place=in_place and jax.__version_info__ >= (0, 8))
+    scanned,
+    loss_fn,
+    k,
+    w,
+    batch,
+    in_place=in_place and jax.__version_info__ >= (0, 8),
+  )
   whole = jax.value_and_grad(lambda w: jnp.divide(*loss_fn(w, batch)[:2]))
   assert gap((loss, grads), jax.jit(whole)(w)) < 2e-6

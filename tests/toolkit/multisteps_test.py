@@ -32,6 +32,7 @@ X = np.random.default_rng(0).normal(size=(7, 3)).astype('f')
 
 def moves(tx, gradients, state=None, **each):
   """How far each call lowers a weight. `each` has a list for each keyword."""
+
   def call(state, inputs):
     change, state = tx.update(inputs[0], state, weight, **inputs[1])
     return state, -change
@@ -59,7 +60,8 @@ def test_a_nan_spoils_only_its_own_update():
   assert moves(MultiSteps(guarded, 4), gradients) == [0] * 7 + [2]
   assert moves(optax.MultiSteps(guarded, 4), gradients) == [0] * 8
   np.testing.assert_array_equal(
-      moves(MultiSteps(SGD, 2), [NAN, 1, 2, 4]), [0, NAN, 0, 3])
+    moves(MultiSteps(SGD, 2), [NAN, 1, 2, 4]), [0, NAN, 0, 3]
+  )
 
 
 @pytest.mark.parametrize('skip', [None, optax.skip_not_finite])
@@ -72,8 +74,12 @@ def test_a_count_of_0_adds_nothing_but_is_one_of_the_k(skip):
 def test_a_skipped_flush_applies_what_was_accumulated_if_anything():
   momentum = optax.sgd(1.0, 0.5)  # It would move the weight on a zero gradient.
   tx = MultiSteps(momentum, 3, should_skip_update_fn=optax.skip_not_finite)
-  moved = moves(tx, [2, NAN, 6, NAN, NAN], count=[1, 9, 3, 9, 9],
-                flush=[False, False, False, True, True])
+  moved = moves(
+    tx,
+    [2, NAN, 6, NAN, NAN],
+    count=[1, 9, 3, 9, 9],
+    flush=[False, False, False, True, True],
+  )
   assert moved == [0, 0, 0, 5, 0]
 
 
@@ -99,10 +105,14 @@ def test_a_schedule_below_1_is_refused_where_its_value_is_known():
   assert moves(tx, [1, 2, 3]) == [1, 2, 3]  # Traced, it acts as 1.
 
 
-@pytest.mark.parametrize('options, message', [
+@pytest.mark.parametrize(
+  'options, message',
+  [
     ({'count': np.ones(4)}, r'count must be a scalar.*\(4,\)'),
     ({'count': -1}, 'count must be at least 0, not -1'),
-    ({'flush': [True]}, 'flush must be a scalar')])
+    ({'flush': [True]}, 'flush must be a scalar'),
+  ],
+)
 def test_bad_arguments_are_named(options, message):
   tx = MultiSteps(SGD, 2)
   with pytest.raises(ValueError, match=message):
@@ -123,7 +133,8 @@ def test_the_optimizer_runs_once_per_update():
 
 # Lowers the weight by the `value` that it is given.
 BY_VALUE = optax.GradientTransformationExtraArgs(
-    SGD.init, lambda grads, state, params, value: (-value, state))
+  SGD.init, lambda grads, state, params, value: (-value, state)
+)
 
 
 def test_the_optimizer_sees_the_mean_value_by_count():
@@ -149,7 +160,8 @@ def test_extra_arguments_need_not_be_arrays():
 
   tx = MultiSteps(optax.GradientTransformationExtraArgs(SGD.init, scaled), 1)
   change, _ = tx.update(
-      jnp.ones(()), tx.init(0.0), by=lambda x: 3 * x, mode='fast')
+    jnp.ones(()), tx.init(0.0), by=lambda x: 3 * x, mode='fast'
+  )
   assert change == 3
 
 
@@ -162,13 +174,18 @@ class Layer(linen.Module):
   tx: object
 
 
-@pytest.mark.parametrize('wrap', [
+@pytest.mark.parametrize(
+  'wrap',
+  [
     lambda tx: optax.chain(optax.identity(), tx),
     lambda tx: optax.chain(tx.gradient_transformation()),
     lambda tx: optax.partition({'all': tx}, 'all'),
-    lambda tx: jax.tree.map(lambda x: x, tx), copy.deepcopy,
+    lambda tx: jax.tree.map(lambda x: x, tx),
+    copy.deepcopy,
     lambda tx: dataclasses.asdict(Config(tx))['tx'],
-    lambda tx: Layer(tx).bind({}).tx])
+    lambda tx: Layer(tx).bind({}).tx,
+  ],
+)
 def test_count_reaches_it_through_wrappers_and_copies(wrap):
   assert moves(wrap(MultiSteps(SGD, 2)), [8, 0], count=[1, 3]) == [0, 2]
 
@@ -182,7 +199,8 @@ def test_it_takes_optaxs_keywords_and_a_key_among_the_params():
   params = {'w': jnp.ones(()), 'key': jax.random.key(0)}
   tx = MultiSteps(opt=SGD, every_k_schedule=1)
   change, _ = tx.update(
-      updates={'w': 2.0, 'key': 0.0}, state=tx.init(params), params=params)
+    updates={'w': 2.0, 'key': 0.0}, state=tx.init(params), params=params
+  )
   assert change['w'] == -2
 
 
@@ -206,14 +224,18 @@ def test_one_can_differentiate_through_it():
 
 def restore(path, like):
   return ocp.PyTreeCheckpointer().restore(
-      path, item=like, partial_restore=True,
-      restore_args=ocp.checkpoint_utils.construct_restore_args(like))
+    path,
+    item=like,
+    partial_restore=True,
+    restore_args=ocp.checkpoint_utils.construct_restore_args(like),
+  )
 
 
 def test_optaxs_state_goes_on_in_the_middle_of_an_update(tmp_path):
   theirs, ours = optax.MultiSteps(SGD, 4), MultiSteps(SGD, 4)
   state = theirs.init(0.0)._replace(
-      mini_step=jnp.int32(2), acc_grads=jnp.float32(10))  # After 10 and 10.
+    mini_step=jnp.int32(2), acc_grads=jnp.float32(10)
+  )  # After 10 and 10.
   assert moves(theirs, [2, 2], state) == moves(ours, [2, 2], state) == [0, 6]
 
   ocp.PyTreeCheckpointer().save(tmp_path / 'optax', state)
@@ -228,8 +250,10 @@ def test_optaxs_state_goes_on_in_the_middle_of_an_update(tmp_path):
 
 def test_an_nnx_optimizer_takes_over_from_optaxs():
   model = helpers.Weight()
-  old, new = (nnx.Optimizer(model, wrap(SGD, 4), wrt=nnx.Param)
-              for wrap in (optax.MultiSteps, MultiSteps))
+  old, new = (
+    nnx.Optimizer(model, wrap(SGD, 4), wrt=nnx.Param)
+    for wrap in (optax.MultiSteps, MultiSteps)
+  )
   for _ in range(2):
     old.update(model, nnx.state(helpers.Weight(10.0)))
   nnx.update(new, nnx.state(old))
@@ -250,8 +274,9 @@ def test_the_state_of_e3f053e_converts(tmp_path):
   for name, mean in ('plain', 4), ('empty', 2):
     state = restore(tmp_path / name, tx.init(0.0))
     count = restore(tmp_path / name, {'count': 0.0})['count']
-    state = state._replace(acc_count=jnp.float32(count),
-                           empty_steps=state.mini_step * (count == 0))
+    state = state._replace(
+      acc_count=jnp.float32(count), empty_steps=state.mini_step * (count == 0)
+    )
     moved = moves(tx, [2, 2], state, count=[4, 5])
     assert moved == pytest.approx([0, mean + 1])
 
@@ -261,34 +286,45 @@ def test_the_state_of_e3f053e_converts(tmp_path):
   old = restore(tmp_path / 'nnx', {'opt_state': {'count': {'value': 0.0}}})
   optimizer.opt_state.acc_count[...] = old['opt_state']['count']['value']
   grads = optax.tree.full_like(nnx.state(model), 2)
-  step = nnx.jit(lambda model, optimizer, n: optimizer.update(
-      model, grads, count=n))
+  step = nnx.jit(
+    lambda model, optimizer, n: optimizer.update(model, grads, count=n)
+  )
   for count in 4, 5:
     step(model, optimizer, count)
   assert model.w[...] == pytest.approx(-5)
 
 
-@pytest.mark.parametrize('weights, chosen, accumulator', [
-    ('bfloat16', None, 'float32'), ('complex64', None, 'complex64'),
-    ('float64', None, 'float64'), ('float32', 'float16', 'float16')])
+@pytest.mark.parametrize(
+  'weights, chosen, accumulator',
+  [
+    ('bfloat16', None, 'float32'),
+    ('complex64', None, 'complex64'),
+    ('float64', None, 'float64'),
+    ('float32', 'float16', 'float16'),
+  ],
+)
 def test_types_are_kept_and_the_change_is_not_rounded(
-    weights, chosen, accumulator):
+  weights, chosen, accumulator
+):
   inner = optax.sgd(1e-9)  # In float16, the change would be 0.
   tx = MultiSteps(inner, 512, accumulator_dtype=chosen)
   with helpers.x64():
     grads = jnp.full(512, 1 + 2j if 'complex' in weights else 1, weights)
     state, changes = jax.lax.scan(
-        lambda state, g: tx.update(g, state)[::-1], tx.init(grads[0]), grads)
+      lambda state, g: tx.update(g, state)[::-1], tx.init(grads[0]), grads
+    )
     expected, _ = inner.update(grads[0], inner.init(grads[0]))
     assert state.acc_grads.dtype == accumulator and changes.dtype == weights
     assert changes[-1] == expected != 0
 
 
 INNER = {
-    'momentum': optax.sgd(optax.linear_schedule(0.3, 0.1, 5), 0.9),
-    'clipped': optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01)),
-    'noisy': optax.inject_hyperparams(
-        lambda rate: optax.noisy_sgd(rate, key=0))(0.1)}
+  'momentum': optax.sgd(optax.linear_schedule(0.3, 0.1, 5), 0.9),
+  'clipped': optax.chain(optax.clip_by_global_norm(0.5), optax.adamw(0.01)),
+  'noisy': optax.inject_hyperparams(lambda rate: optax.noisy_sgd(rate, key=0))(
+    0.1
+  ),
+}
 
 
 @pytest.mark.parametrize('inner', INNER.values(), ids=INNER)
@@ -342,17 +378,21 @@ def through_nnx(tx, batches):
 def through_linen(tx, batches):
   @jax.jit
   def step(state, x):
-    grads = jax.grad(
-        lambda params: jnp.tanh(state.apply_fn(params, x)).mean())(state.params)
+    grads = jax.grad(lambda params: jnp.tanh(state.apply_fn(params, x)).mean())(
+      state.params
+    )
     # `apply_gradients` has no way to pass `count` on.
     change, opt_state = state.tx.update(
-        grads, state.opt_state, state.params, count=len(x))
+      grads, state.opt_state, state.params, count=len(x)
+    )
     return state.replace(
-        params=optax.apply_updates(state.params, change), opt_state=opt_state)
+      params=optax.apply_updates(state.params, change), opt_state=opt_state
+    )
 
   model = linen.Dense(2)
   state = train_state.TrainState.create(
-      apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx)
+    apply_fn=model.apply, params=model.init(jax.random.key(0), X), tx=tx
+  )
   return functools.reduce(step, batches, state).params
 
 
@@ -392,7 +432,8 @@ def test_on_a_cpu_a_donated_step_costs_one_accumulator():
 
     state = weights, jax.eval_shape(tx.init, weights)
     return memory.peak_of(
-        jax.jit(step, donate_argnums=0), state, np.ones((8, 512), 'f'), each)
+      jax.jit(step, donate_argnums=0), state, np.ones((8, 512), 'f'), each
+    )
 
   weights = [jax.ShapeDtypeStruct((512, 512), 'f')] * 3
   adamw = optax.adamw(1e-3)
@@ -413,7 +454,8 @@ def last_move(tx, gradients, counts, **options):
   state = tx.init(0.0)
   for i in range(2):
     change, state = tx.update(
-        gradients[i], state, count=counts[i], value=gradients[i], **options)
+      gradients[i], state, count=counts[i], value=gradients[i], **options
+    )
   return -change
 
 
@@ -421,16 +463,24 @@ def mapped(how, function):
   """Gives each device one row of the arguments, and stacks the results."""
   if how == 'pmap':
     return jax.pmap(function, 'x')
-  return jax.jit(jax.shard_map(
-      lambda *rows: function(*(x[0] for x in rows))[None], in_specs=jax.P('x'),
-      out_specs=jax.P('x'), mesh=jax.sharding.Mesh(jax.devices(), 'x')))
+  return jax.jit(
+    jax.shard_map(
+      lambda *rows: function(*(x[0] for x in rows))[None],
+      in_specs=jax.P('x'),
+      out_specs=jax.P('x'),
+      mesh=jax.sharding.Mesh(jax.devices(), 'x'),
+    )
+  )
 
 
 @pytest.mark.parametrize('inner', [SGD, BY_VALUE])
 def test_devices_are_weighted_by_their_counts(inner):
-  run = jax.jit(jax.vmap(
+  run = jax.jit(
+    jax.vmap(
       functools.partial(last_move, MultiSteps(inner, 2), axis_name='x'),
-      axis_name='x'))
+      axis_name='x',
+    )
+  )
   for seed in range(20):
     rng = np.random.default_rng(seed)
     gradients, counts = rng.normal(size=(3, 2)), rng.integers(3, size=(3, 2))
@@ -442,8 +492,9 @@ def test_devices_are_weighted_by_their_counts(inner):
 def test_one_devices_flush_ends_the_update_on_all():
   tx = MultiSteps(SGD, 4)
   change, _ = jax.vmap(
-      lambda g, flush: tx.update(g, tx.init(0.0), flush=flush, axis_name='x'),
-      axis_name='x')(jnp.array([1.0, 3.0]), jnp.array([True, False]))
+    lambda g, flush: tx.update(g, tx.init(0.0), flush=flush, axis_name='x'),
+    axis_name='x',
+  )(jnp.array([1.0, 3.0]), jnp.array([True, False]))
   assert change.tolist() == [-2, -2]
 
 
@@ -452,8 +503,10 @@ def test_a_count_that_may_differ_between_devices_is_refused(how):
   tx, ones = MultiSteps(SGD, 2), np.ones((jax.device_count(), 2), 'f')
   with pytest.raises(ValueError, match=r"axis_name='x'.*axis_name=\(\)"):
     jax.eval_shape(mapped(how, functools.partial(last_move, tx)), ones, ones)
-  for allowed in (lambda g: last_move(tx, g, g, axis_name=()),
-                  lambda g: last_move(tx, g, [8, 8])):
+  for allowed in (
+    lambda g: last_move(tx, g, g, axis_name=()),
+    lambda g: last_move(tx, g, [8, 8]),
+  ):
     jax.eval_shape(mapped(how, allowed), ones)
 
 
@@ -474,13 +527,17 @@ def on_each_device(how):
   counts = np.float32([[1, 3], [3, 1]] * 2)
   pmean = optax.stateless(lambda g, _: jax.lax.pmean(g, 'x'))
   inside = MultiSteps(optax.chain(pmean, optax.sgd(1.0, 0.9)), 2)
-  return [mapped(how, functools.partial(last_move, tx, axis_name=axis))(
-      gradients, counts).tolist()
-          for tx, axis in ((MultiSteps(SGD, 2), 'x'), (inside, ()))]
+  return [
+    mapped(how, functools.partial(last_move, tx, axis_name=axis))(
+      gradients, counts
+    ).tolist()
+    for tx, axis in ((MultiSteps(SGD, 2), 'x'), (inside, ()))
+  ]
 
 
 def on_four_devices(kind):
   """Returns the share of each matrix on one device, and the weights' error."""
+
   def train(tx, weights, batches):
     @functools.partial(jax.jit, donate_argnums=0)
     def step(state, x):
@@ -497,8 +554,11 @@ def on_four_devices(kind):
     return state[0], shares
 
   def on_one_device(state):
-    return [x.addressable_data(0).size / x.size
-            for x in jax.tree.leaves(state) if x.ndim == 2]
+    return [
+      x.addressable_data(0).size / x.size
+      for x in jax.tree.leaves(state)
+      if x.ndim == 2
+    ]
 
   adam, weights = optax.adam(0.1), np.eye(3, 8, dtype='f')
   whole, _ = train(adam, jnp.array(weights), [X])
@@ -510,8 +570,13 @@ def on_four_devices(kind):
 
 @pytest.mark.slow
 def test_four_devices_shard_the_state_or_agree_on_the_update():
-  result = helpers.python('-W', 'error', __file__, JAX_NUM_CPU_DEVICES='4',
-                          PYTHONPATH=os.pathsep.join(sys.path))
+  result = helpers.python(
+    '-W',
+    'error',
+    __file__,
+    JAX_NUM_CPU_DEVICES='4',
+    PYTHONPATH=os.pathsep.join(sys.path),
+  )
   auto, explicit, pmap, shard_map = json.loads(result.stdout)
   assert pmap == shard_map == [[2.625] * 4] * 2
   for shares, gap in auto, explicit:
@@ -523,8 +588,10 @@ def test_it_passes_optaxs_own_tests(monkeypatch):
   theirs = pytest.importorskip('optax.transforms._accumulation_test')
   made = []
   monkeypatch.setattr(
-      theirs._accumulation, 'MultiSteps',
-      lambda *args, **kw: made.append(1) or MultiSteps(*args, **kw))
+    theirs._accumulation,
+    'MultiSteps',
+    lambda *args, **kw: made.append(1) or MultiSteps(*args, **kw),
+  )
   loader = unittest.TestLoader()
   loader.testNamePatterns = ['*multi_steps*']
   result = loader.loadTestsFromModule(theirs).run(unittest.TestResult())
@@ -534,5 +601,11 @@ def test_it_passes_optaxs_own_tests(monkeypatch):
 
 if __name__ == '__main__':
   kinds = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
-  print(json.dumps([*map(on_four_devices, kinds),
-                    *map(on_each_device, ['pmap', 'shard_map'])]))
+  print(
+    json.dumps(
+      [
+        *map(on_four_devices, kinds),
+        *map(on_each_device, ['pmap', 'shard_map']),
+      ]
+    )
+  )

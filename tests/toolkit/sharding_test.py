@@ -34,15 +34,24 @@ def measure(kind):
   result = {'shares': [], 'gaps': []}
   with jax.set_mesh(mesh):
     rows = jax.device_put(X, jax.P('x'))
-    result['gaps'].append(helpers.gap(whole, gradaccum.value_and_grad(
-        loss_fn, 2)(helpers.Weight(np.eye(256)), rows)[1]))
+    result['gaps'].append(
+      helpers.gap(
+        whole,
+        gradaccum.value_and_grad(loss_fn, 2)(helpers.Weight(np.eye(256)), rows)[
+          1
+        ],
+      )
+    )
 
     model.w = nnx.Param(
-        jax.device_put(np.eye(256, dtype='f'), jax.P(None, 'x')))
+      jax.device_put(np.eye(256, dtype='f'), jax.P(None, 'x'))
+    )
     scanned = gradaccum.value_and_grad(loss_fn, 4)
     for function, batch in [
-        (scanned, X), (nnx.jit(scanned), X),
-        (gradaccum.value_and_grad(loss_fn), [X[:3], X[3:]])]:
+      (scanned, X),
+      (nnx.jit(scanned), X),
+      (gradaccum.value_and_grad(loss_fn), [X[:3], X[3:]]),
+    ]:
       grads = function(model, batch)[1]
       result['shares'] += shares(grads)
       result['gaps'].append(helpers.gap(grads, whole))
@@ -57,6 +66,7 @@ def auto_mesh():
 
 def share_out_batch():
   """The batch is sharded on an Auto mesh, and the weights are not."""
+
   def loss_fn(w, x):
     return jnp.tanh(x @ w).sum(), len(x), x[:, 0]
 
@@ -69,18 +79,25 @@ def share_out_batch():
   rows = jax.device_put(x, jax.NamedSharding(auto_mesh(), jax.P('x')))
   alone, shared = compiled(x), compiled(rows)
   return {
-      'work': shared.cost_analysis()['flops'] / alone.cost_analysis()['flops'],
-      'rows': shared(w, rows)[0][1].tolist(),
-      'gap': helpers.gap(accumulated(w, rows)[1], alone(w, x)[1])}
+    'work': shared.cost_analysis()['flops'] / alone.cost_analysis()['flops'],
+    'rows': shared(w, rows)[0][1].tolist(),
+    'gap': helpers.gap(accumulated(w, rows)[1], alone(w, x)[1]),
+  }
 
 
 def on_each_device(function, how='shard_map'):
   """Gives each device a quarter of the batch, and all of the model."""
   if how == 'pmap':
     return jax.pmap(function, 'x', in_axes=(None, 0), out_axes=None)
-  return jax.jit(jax.shard_map(
-      function, mesh=auto_mesh(), in_specs=(jax.P(), jax.P('x')),
-      out_specs=jax.P(), check_vma=how == 'shard_map'))
+  return jax.jit(
+    jax.shard_map(
+      function,
+      mesh=auto_mesh(),
+      in_specs=(jax.P(), jax.P('x')),
+      out_specs=jax.P(),
+      check_vma=how == 'shard_map',
+    )
+  )
 
 
 def all_reduces(text):
@@ -92,27 +109,33 @@ def all_reduces(text):
 def sum_over_devices():
   # One real example with gradient 8, three with 0, and the rest padding.
   batch = helpers.gradients(
-      [8, np.nan, 0, 0, np.nan, 0, np.nan, np.nan], [1, 0, 1, 1, 0, 1, 0, 0])
+    [8, np.nan, 0, 0, np.nan, 0, np.nan, np.nan], [1, 0, 1, 1, 0, 1, 0, 0]
+  )
   ways = {'shard_map': {}, 'unchecked': {}, 'pmap': {}, 'stream': {'k': None}}
   if jax.__version_info__ >= (0, 8):
     ways['in place'] = {'in_place': True}
 
   result = {}
   for name, options in ways.items():
+
     def step(model, batch, options=options):
       if 'k' in options:
         batch = [jax.tree.map(lambda x, i=i: x[i, None], batch) for i in (0, 1)]
       (loss, _), grads = gradaccum.value_and_grad(
-          helpers.linear_loss, **{'k': 2} | options, axis_name='x')(
-              model, batch)
+        helpers.linear_loss, **{'k': 2} | options, axis_name='x'
+      )(model, batch)
       return loss, grads['w'][...]
 
-    inputs = helpers.Weight(1.0), (
-        gradient.split(batch, 4) if name == 'pmap' else batch)
+    inputs = (
+      helpers.Weight(1.0),
+      (gradient.split(batch, 4) if name == 'pmap' else batch),
+    )
     mapped = on_each_device(step, 'shard_map' if options else name)
     program = mapped.lower(*inputs).compile()
-    result[name] = [*map(float, program(*inputs)),
-                    *all_reduces(program.as_text())]
+    result[name] = [
+      *map(float, program(*inputs)),
+      *all_reduces(program.as_text()),
+    ]
   return result
 
 
@@ -134,9 +157,12 @@ def share_state():
     norm, dropout = model.layers
     return norm.mean[0], dropout.rngs.count[...]
 
-  graphdef, state = nnx.split(nnx.Sequential(
+  graphdef, state = nnx.split(
+    nnx.Sequential(
       nnx.BatchNorm(1, momentum=0.9, rngs=nnx.Rngs(0)),
-      nnx.Dropout(0.5, rngs=nnx.Rngs(0))))
+      nnx.Dropout(0.5, rngs=nnx.Rngs(0)),
+    )
+  )
   x = np.arange(16, dtype='f')[:, None]
   return [*map(float, on_each_device(step)(state, x))]
 
@@ -150,9 +176,16 @@ def refusal(loss_fn, axis_name):
 
 @pytest.fixture(scope='module')
 def everything():
-  return json.loads(helpers.python(
-      '-W', 'error', __file__, JAX_NUM_CPU_DEVICES='4', JAX_PLATFORMS='cpu',
-      PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}').stdout)
+  return json.loads(
+    helpers.python(
+      '-W',
+      'error',
+      __file__,
+      JAX_NUM_CPU_DEVICES='4',
+      JAX_PLATFORMS='cpu',
+      PYTHONPATH=f'{helpers.ROOT}:{helpers.ROOT / "tests"}',
+    ).stdout
+  )
 
 
 @pytest.fixture(params=['Auto', 'Explicit'])
@@ -195,11 +228,19 @@ def test_a_sum_over_devices_that_is_missing_or_doubled_is_refused(everything):
 
 
 if __name__ == '__main__':
-  print(json.dumps({
-      'Auto': measure(jax.sharding.AxisType.Auto),
-      'Explicit': measure(jax.sharding.AxisType.Explicit),
-      'batch': share_out_batch(), 'axis': sum_over_devices(),
-      'control': reduce_in_the_loop(), 'state': share_state(),
-      'missing': refusal(helpers.plain_loss, None),
-      'doubled': refusal(
-          lambda w, g: jax.lax.psum(helpers.plain_loss(w, g), 'x'), 'x')}))
+  print(
+    json.dumps(
+      {
+        'Auto': measure(jax.sharding.AxisType.Auto),
+        'Explicit': measure(jax.sharding.AxisType.Explicit),
+        'batch': share_out_batch(),
+        'axis': sum_over_devices(),
+        'control': reduce_in_the_loop(),
+        'state': share_state(),
+        'missing': refusal(helpers.plain_loss, None),
+        'doubled': refusal(
+          lambda w, g: jax.lax.psum(helpers.plain_loss(w, g), 'x'), 'x'
+        ),
+      }
+    )
+  )

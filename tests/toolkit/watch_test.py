@@ -24,12 +24,15 @@ X = np.random.default_rng(0).normal(size=(512, 8)).astype('f')
 def network(*middle):
   rngs = nnx.Rngs(0)
   return nnx.Sequential(
-      nnx.Linear(8, 256, rngs=rngs), *middle, nnx.tanh,
-      nnx.Linear(256, 1, rngs=rngs))
+    nnx.Linear(8, 256, rngs=rngs),
+    *middle,
+    nnx.tanh,
+    nnx.Linear(256, 1, rngs=rngs),
+  )
 
 
 def loss_fn(model, x):
-  return ((model(x) - 1)**2).sum(), len(x), ()
+  return ((model(x) - 1) ** 2).sum(), len(x), ()
 
 
 @pytest.fixture(scope='module')
@@ -44,8 +47,9 @@ def test_the_table_adds_up_by_eye():
   assert verdict.startswith('Pass: ')
   lines = [line.split() for line in table.splitlines()]
   assert [line[:6] for line in lines[3:5]] == [
-      ['1/2', '1', '16.0000', '+8.0000', '+8.0000', '2.000000'],
-      ['2/2', '2', '8.0000', '+4.0000', '+12.0000', '0.000000']]
+    ['1/2', '1', '16.0000', '+8.0000', '+8.0000', '2.000000'],
+    ['2/2', '2', '8.0000', '+4.0000', '+12.0000', '0.000000'],
+  ]
   assert lines[5] == ['sum', '3', '24.0000', '+12.0000']
   assert lines[6] == ['sum', '/', 'count', '8.0000', '+4.0000']
   assert lines[7][:4] == ['whole', 'batch', '8.0000', '+4.0000']
@@ -76,9 +80,10 @@ def test_memory_rises_with_the_activations_and_falls_after(report):
 
 def test_weights_are_not_counted_as_activations():
   model = nnx.Sequential(
-      nnx.Linear(8, 512, rngs=nnx.Rngs(0)),
-      nnx.LoRALinear(512, 512, lora_rank=1, rngs=nnx.Rngs(0)),
-      nnx.Linear(512, 512, rngs=nnx.Rngs(0)))
+    nnx.Linear(8, 512, rngs=nnx.Rngs(0)),
+    nnx.LoRALinear(512, 512, lora_rank=1, rngs=nnx.Rngs(0)),
+    nnx.Linear(512, 512, rngs=nnx.Rngs(0)),
+  )
   report = watch(loss_fn, model, X[:4], 2, wrt=nnx.LoRAParam)
   row = report.rows[0]
   assert row['bytes_after_forward'] - row['bytes_before'] < 2**16
@@ -104,8 +109,11 @@ def test_it_changes_nothing_and_explains_batchnorm():
   report = watch(loss_fn, model, X[:32], 4)
   assert gap(arrays(model), arrays(make())) == 0
   assert report.difference > 0.01
-  assert re.match(r"Can't tell.*expected with BatchNorm \(model.layers.1\)"
-                  '.*dropout', words(report))
+  assert re.match(
+    r"Can't tell.*expected with BatchNorm \(model.layers.1\)"
+    '.*dropout',
+    words(report),
+  )
   assert report.verdict.cause == 'coupled'
   assert 'match' not in str(report) and 'frozen' not in str(report)
 
@@ -113,7 +121,8 @@ def test_it_changes_nothing_and_explains_batchnorm():
 @pytest.mark.parametrize('batches, k', [(X[:8], 2), ([X[:4], X[4:8]], None)])
 def test_it_explains_a_mean_where_a_sum_was_due(batches, k):
   report = watch(
-      lambda w, x: (jnp.sin(x @ w).mean(), len(x), ()), X[9], batches, k)
+    lambda w, x: (jnp.sin(x @ w).mean(), len(x), ()), X[9], batches, k
+  )
   assert report.difference == approx(1, rel=1e-4)
   assert re.match('Fail.*a mean where a sum is due', words(report))
   assert 'reference' not in str(report)
@@ -121,8 +130,12 @@ def test_it_explains_a_mean_where_a_sum_was_due(batches, k):
 
 def test_a_plain_pytree_a_stream_and_extra_arguments():
   report = watch(
-      lambda p, g, scale: plain_loss(p['a'][1] * scale, g), {'a': jnp.ones(2)},
-      (np.float32(g) for g in ([1], [2, 3], [4, 5])), None, 2.0)
+    lambda p, g, scale: plain_loss(p['a'][1] * scale, g),
+    {'a': jnp.ones(2)},
+    (np.float32(g) for g in ([1], [2, 3], [4, 5])),
+    None,
+    2.0,
+  )
   assert (report.weight, report.difference) == ('a[1]', approx(0, abs=1e-7))
   assert [row['watched_accumulator'] for row in report.rows] == [2, 12, 30]
 
@@ -166,8 +179,13 @@ def test_it_follows_the_largest_gradient_even_without_the_replay(limit):
 
 def test_an_update_that_is_over_the_limit_is_skipped():
   weights = jnp.zeros(2**22)  # 16 MiB.
-  report = watch(lambda w, x: (jnp.sin(w * x).sum(), 1, ()), weights,
-                 jnp.ones(2), 2, memory_limit_mb=1)
+  report = watch(
+    lambda w, x: (jnp.sin(w * x).sum(), 1, ()),
+    weights,
+    jnp.ones(2),
+    2,
+    memory_limit_mb=1,
+  )
   assert report.rows == [] and report.difference is None
   assert re.match("Can't tell.*Skipped the update: it needs", words(report))
 
@@ -188,13 +206,21 @@ def words(report):
   return ' '.join(str(report).split())
 
 
-@pytest.mark.parametrize('reduce, count, passes', [
-    (jnp.sum, 4, True), (lambda x: x.sum() / 8, 0.5, True), (jnp.mean, 1, True),
+@pytest.mark.parametrize(
+  'reduce, count, passes',
+  [
+    (jnp.sum, 4, True),
+    (lambda x: x.sum() / 8, 0.5, True),
+    (jnp.mean, 1, True),
     (lambda x: x.mean() * 4, 4, False),
-    (lambda x: x.sum() + 4 * x[0], 4, False), (jnp.mean, 4, False)])
+    (lambda x: x.sum() + 4 * x[0], 4, False),
+    (jnp.mean, 4, False),
+  ],
+)
 def test_a_constant_count_is_never_blamed(reduce, count, passes):
   report = watch(
-      lambda w, x: (reduce(jnp.sin(x @ w)), count, ()), X[9], X[:8], 2)
+    lambda w, x: (reduce(jnp.sin(x @ w)), count, ()), X[9], X[:8], 2
+  )
   assert (report.verdict is None) == (report.difference < 1e-6) == passes
   assert re.match('Pass' if passes else "Can't tell.*constant", words(report))
   assert f'counts add up to {2 * count:g}, but' in words(report)
@@ -205,8 +231,12 @@ def test_a_constant_count_is_never_blamed(reduce, count, passes):
 def test_a_minimum_is_not_blamed(noise):
   x = X[:24]
   y = x @ X[30] + noise * X[32:35].ravel()
-  report = watch(lambda w, b: (((b[0] @ w - b[1])**2).sum(), len(b[0]), ()),
-                 np.linalg.lstsq(x, y)[0], (x, y), 4)
+  report = watch(
+    lambda w, b: (((b[0] @ w - b[1]) ** 2).sum(), len(b[0]), ()),
+    np.linalg.lstsq(x, y)[0],
+    (x, y),
+    4,
+  )
   assert re.match("Pass|Can't tell.*minimum", words(report))
 
 
@@ -223,7 +253,8 @@ def test_frozen_batchnorm_is_named():
   model = network(nnx.BatchNorm(256, rngs=nnx.Rngs(0)))
   model.eval()
   assert re.search(
-      'BatchNorm was frozen.*In training', words(watch(loss_fn, model, X, 4)))
+    'BatchNorm was frozen.*In training', words(watch(loss_fn, model, X, 4))
+  )
 
 
 def test_the_count_is_not_called_examples():
@@ -260,8 +291,10 @@ def test_it_shows_the_gradient_that_trains_when_the_count_has_one():
   assert words(report).startswith('Pass')
 
 
-@pytest.mark.parametrize('size, verdict', [
-    (1e-3, 'Fail.*arrays: small'), (1e-7, 'Pass: the.*too small.*: small')])
+@pytest.mark.parametrize(
+  'size, verdict',
+  [(1e-3, 'Fail.*arrays: small'), (1e-7, 'Pass: the.*too small.*: small')],
+)
 def test_one_small_array_that_is_wrong_is_named(size, verdict):
   def loss(weights, x):
     penalty = size * weights['small']  # Added once per micro-batch.
@@ -296,9 +329,10 @@ def test_state_that_moves_k_times_is_named():
   model = helpers.Weight()
   model.average = nnx.Variable(jnp.zeros(()))
   assert re.match(
-      'Pass.*4 times: model.average. It left 0.3439 where the whole batch '
-      'leaves 0.1',
-      words(watch(averaging, model, X[:4, 0], 4)))
+    'Pass.*4 times: model.average. It left 0.3439 where the whole batch '
+    'leaves 0.1',
+    words(watch(averaging, model, X[:4, 0], 4)),
+  )
 
 
 @pytest.mark.parametrize('edges', [3, 4])  # As many as the nodes, or not.
@@ -307,8 +341,10 @@ def test_micro_batches_that_do_not_join_are_not_blamed(edges):
     messages = jnp.sin(graph['nodes'][graph['edges']] @ w)
     return messages.sum(), len(messages), ()
 
-  graphs = [{'nodes': x, 'edges': np.array([1, 2, 0, 2])[:edges]}
-            for x in (X[:4], X[4:8])]
+  graphs = [
+    {'nodes': x, 'edges': np.array([1, 2, 0, 2])[:edges]}
+    for x in (X[:4], X[4:8])
+  ]
   text = words(watch(graph_loss, X[9], graphs))
   assert re.match("Can't tell.*joining", text) and 'BatchNorm' not in text
 
@@ -325,16 +361,23 @@ def test_bfloat16_is_not_blamed_and_does_not_hide_a_gross_fault(divisor, word):
 
 def test_a_gradient_that_is_rounded_to_bfloat16_weights_is_not_blamed():
   def loss(w, x):
-    return ((x.astype('bfloat16') @ w - x[:, 0])**2).sum(), len(x), ()
+    return ((x.astype('bfloat16') @ w - x[:, 0]) ** 2).sum(), len(x), ()
 
   report = watch(loss, jnp.asarray(X[99], 'bfloat16'), X[:16], 4)
   assert report.headline.startswith('Pass')
 
 
-@pytest.mark.parametrize('files', [
+@pytest.mark.parametrize(
+  'files',
+  [
     ('memory.max', 'memory.current', 'memory.stat'),
-    ('memory/memory.limit_in_bytes', 'memory/memory.usage_in_bytes',
-     'memory/memory.stat')])
+    (
+      'memory/memory.limit_in_bytes',
+      'memory/memory.usage_in_bytes',
+      'memory/memory.stat',
+    ),
+  ],
+)
 def test_a_containers_limit_bounds_what_is_free(files, tmp_path, monkeypatch):
   monkeypatch.setattr(room, '_CGROUP', tmp_path)
   (tmp_path / 'memory').mkdir()
