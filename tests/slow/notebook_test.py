@@ -9,7 +9,10 @@ import sys
 import tempfile
 import types
 
+import pitfalls_claims
 import pytest
+import tutorial_claims
+import your_model_claims
 
 nbclient = pytest.importorskip('nbclient')
 nbformat = pytest.importorskip('nbformat')
@@ -33,72 +36,10 @@ CORE = ' '.join(
 TUTORIAL, PITFALLS, YOUR_MODEL = NOTEBOOKS
 each = pytest.mark.parametrize('path', NOTEBOOKS, ids=lambda path: path.stem)
 
-# Every cell runs, but on less.
-SHORTER = {
-  TUTORIAL: {
-    'NUM_EPOCHS = 3': 'NUM_EPOCHS = 1',
-    'num_epochs=3': 'num_epochs=1',
-  },
-  YOUR_MODEL: {
-    'SEEDS = 3': 'SEEDS = 1',
-    'sizes = [128, 32, 8, 4, 2]': 'sizes = [128, 2]',
-  },
-}
-
-# Cells that take long, and only call what has run or has tests of its own.
-SLOW = r'\bcnn\b|(?<!\.)\brun\(|Draw the scan|_errors\b'
-
-# What the prose says of the results.
-CONCLUSIONS = {
-  PITFALLS: 'pass',
-  TUTORIAL: """
-(whole, scan, multisteps), lines = zip(*(
-    [json.loads((path / name).read_text()) for name in
-     ('memory.json', 'metrics.jsonl')] for path in runs['sample'].values()))
-assert scan['peak'] < multisteps['peak'] < whole['peak'] > 2 * scan['peak']
-assert np.ptp([line['train_loss'] for line in lines]) < 0.01
-assert (sum(means) / 3, sum(sums) / 8) == (5.5, 5)
-mean = nnx.grad(mean_loss)(model, pieces(full, 4)[0])
-assert np.isclose(norms[0], 32 * optax.tree.norm(mean))
-try:
-  jax.lax.scan(lambda _, x: (0, nnx.grad(loss_fn)(model, x)), 0, cut(full, 4))
-except ValueError as error:
-  quoted = 'Cannot extract graph node from different trace level' in str(error)
-assert quoted
-""",
-  YOUR_MODEL: """
-sgd_large, sgd_split, sgd_small = (x.mean(1) for x in sgd_errors.values())
-adam_large, adam_split, *adam_small = (x.mean(1) for x in adam_errors.values())
-for large, split, small in [
-    (sgd_large, sgd_split, sgd_small),
-    *((adam_large, adam_split, x) for x in adam_small)]:
-  assert abs(split - large)[:large.argmin() + 1].max() < 0.5, (split, large)
-  assert small.min() < large.min() + 0.5, (small, large)
-  assert small[-1] > 2 * large[-1], (small, large)
-assert sgd_small[sgd_large.argmin()] > 2 * sgd_large.min(), sgd_small
-
-batch_norm, layer_norm = (x.mean(1) for x in norm_errors.values())
-assert batch_norm[-1] > 2 * batch_norm[0], batch_norm
-assert np.ptp(layer_norm) < 0.5, layer_norm
-
-peaks = [size(*x).peak / 2**20 for x in (
-    [adam], [optax.MultiSteps(adam, 8)], [optax.MultiSteps(adam, 8), (0, 1)],
-    [gradaccum.MultiSteps(adam, 8), (0, 1)])]
-assert [peak < BUDGET_MIB for peak in peaks] == [True, False, True, True]
-""",
-}
-
-# For each exercise: a part of its answer, and what a learner might write there.
-# Most of these are the same at every k, so only `reference` can catch them.
-WRONG_ANSWERS = {
-  TUTORIAL: [('1 / count', ['1', '1 / k', "1 / len(superbatch['mask'])"])],
-  YOUR_MODEL: [
-    (
-      "/ superbatch['mask'].sum()",
-      ['', '/ k', '/ 7', "/ superbatch['mask'].size"],
-    ),
-    ('nnx.LayerNorm', ['partial(nnx.BatchNorm, momentum=0.0)']),
-  ],
+CLAIMS = {
+  TUTORIAL: tutorial_claims,
+  PITFALLS: pitfalls_claims,
+  YOUR_MODEL: your_model_claims,
 }
 
 
@@ -220,12 +161,14 @@ def test_wrong_answers_fail(path, graph_updates, monkeypatch):
   monkeypatch.setenv('XLA_FLAGS', HURRY)
   notebook = read_shortened(path)
   notebook.cells = [
-    cell for cell in notebook.cells if not re.search(SLOW, cell.source)
+    cell
+    for cell in notebook.cells
+    if not re.search(CLAIMS[path].SLOW, cell.source)
   ]
 
   wrong = []
   for answer, (part, tries) in zip(
-    answers(notebook), WRONG_ANSWERS[path], strict=True
+    answers(notebook), CLAIMS[path].WRONG_ANSWERS, strict=True
   ):
     assert answer.count(part) == 1
     wrong += [answer.replace(part, x) for x in tries]
@@ -293,7 +236,7 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
 
 def read_shortened(path):
   notebook = nbformat.read(path, 4)
-  for old, new in SHORTER.get(path, {}).items():
+  for old, new in CLAIMS[path].SHORTER.items():
     cells = [cell for cell in code_cells(notebook) if old in cell.source]
     assert cells, old
     for cell in cells:
@@ -306,7 +249,11 @@ def run_whole(path, folder, kernel):
   notebook = read_shortened(path)
   right = answers(notebook)
   run(
-    notebook, [*right, CONCLUSIONS[path]], [True] * len(right), folder, kernel
+    notebook,
+    [*right, CLAIMS[path].CONCLUSIONS],
+    [True] * len(right),
+    folder,
+    kernel,
   )
 
 
