@@ -2,22 +2,24 @@
 
 from collections.abc import Iterator
 import dataclasses
-import gzip
+import itertools
+import math
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
-from support import InputError, settings
+from support import downloads, files, formats, InputError, trees
+from support.types import Batch, DataInfo, ImagesAndLabels
 
 SAMPLE = Path(__file__).parent / 'support' / 'sample.npz'
-Batch = dict[str, Any]  # Arrays whose first axis runs over the examples.
 
 
 @dataclasses.dataclass
 class Split:
+  """The training set, or the test set."""
+
   images: np.ndarray  # uint8, [examples, height, width, channels]
   labels: np.ndarray  # int32, [examples]
 
@@ -25,56 +27,102 @@ class Split:
     return len(self.labels)
 
 
-def load(dataset: str) -> tuple[Split, ...]:
-  """Returns the training and the test split."""
-  name = str(dataset) if os.path.exists(dataset) else dataset.lower()
+def load(dataset: str | os.PathLike[str]) -> tuple[Split, Split]:
+  """Returns the training set and the test set."""
+  train_set, test_set = read(os.fspath(dataset))
+  return to_split(*train_set), to_split(*test_set)
+
+
+def read(dataset: str) -> tuple[ImagesAndLabels, ImagesAndLabels]:
+  """Finds the data that `config.dataset` names."""
+  # `MNIST` means `mnist`, unless there is a folder of that very name.
+  name = dataset if os.path.exists(dataset) else dataset.lower()
   if name == 'sample':
-    with np.load(SAMPLE) as file:
-      pairs = [(file[f'x_{x}'], file[f'y_{x}']) for x in ('train', 'test')]
-  elif name in ('mnist', 'fashion_mnist', 'kmnist'):
-    pairs = download(name)
-  elif name.startswith('tfds:'):
-    pairs = from_tfds(dataset.removeprefix('tfds:'))
-  elif dataset and Path(dataset).expanduser().exists():
-    pairs = settings.toolkit('formats').read(dataset, InputError)
-  else:
-    raise InputError(
-      f'dataset={dataset!r} is neither a path that exists nor '
-      'one of sample, mnist, fashion_mnist, kmnist, tfds:NAME.'
-    )
-  return tuple(
-    Split(x.reshape(*x.shape[:3], -1), y.astype(np.int32)) for x, y in pairs
+    with np.load(SAMPLE) as sample:
+      train_set = sample['x_train'], sample['y_train']
+      test_set = sample['x_test'], sample['y_test']
+    return train_set, test_set
+
+  if name in downloads.CATALOGUE:
+    return downloads.load(name)
+  if name.startswith('tfds:'):
+    return downloads.load_with_tfds(dataset[len('tfds:') :])
+  if dataset and files.expand(dataset).exists():
+    return formats.read(files.expand(dataset))
+
+  raise InputError(
+    f'dataset={dataset!r} is neither a path that exists nor '
+    'one of sample, mnist, fashion_mnist, kmnist, tfds:NAME.'
   )
 
 
-def shapes(splits: tuple[Split, ...]) -> dict[str, Any]:
-  """Returns what `train.create_model` must know about the data."""
-  shape = splits[0].images.shape[1:]
-  least = 10 if shape == (28, 28, 1) else 1  # A part of MNIST may lack the 9.
-  classes = max(least, *(1 + int(split.labels.max()) for split in splits))
-  return {'image_shape': shape, 'num_classes': classes}
+def to_split(images: np.ndarray, labels: np.ndarray) -> Split:
+  if images.ndim == 3:  # Grey images get one channel.
+    images = images[..., np.newaxis]
+  return Split(images, labels.astype(np.int32))
+
+
+def describe(train_set: Split, test_set: Split) -> DataInfo:
+  """Returns what the model, and a resumed run, must know about the data."""
+  image_shape = train_set.images.shape[1:]
+  num_classes = 1 + int(max(train_set.labels.max(), test_set.labels.max()))
+  if image_shape == (28, 28, 1):  # A small part of MNIST may lack the 9.
+    num_classes = max(num_classes, 10)
+
+  checksum = trees.checksum(
+    [*vars(train_set).values(), *vars(test_set).values()]
+  )
+  return DataInfo(image_shape, num_classes, checksum)
 
 
 def batches(
-  split: Split, rows: int, seed: Any = None, start: int = 0
+  split: Split,
+  rows: int,
+  seed: int | tuple[int, int] | None = None,
+  start: int = 0,
 ) -> Iterator[Batch]:
-  """Yields an epoch from batch `start` on, shuffled if there is a seed."""
+  """Yields one epoch, in batches that all have the same shape.
+
+  Args:
+    split: The data.
+    rows: The size of a batch.
+    seed: Seeds the shuffle and the keys. With None, nothing is shuffled.
+    start: How many batches to skip.
+  """
   rng = np.random.default_rng(0 if seed is None else seed)
-  order = np.arange(len(split)) if seed is None else rng.permutation(len(split))
+  order = np.arange(len(split))
+  if seed is not None:
+    order = rng.permutation(order)
   keys = rng.integers(2**32, size=(len(split), 2), dtype=np.uint32)
+
   for first in range(start * rows, len(split), rows):
-    chosen = order[first : first + rows]
-    batch = {
-      'image': split.images[chosen],
-      'label': split.labels[chosen],
-      'mask': np.ones(len(chosen), bool),
-      'key': keys[chosen],
-    }
-    # Zeros pad the last batch to the usual shape, so nothing compiles twice.
+    indices = order[first : first + rows]
+    is_real = np.arange(rows) < len(indices)
+    # Pad a short last batch, so that nothing compiles twice. Copies of a real
+    # example are safe for any loss; zeros could give a NaN, as in log(0).
+    indices = np.pad(indices, (0, rows - len(indices)), mode='edge')
     yield {
-      name: np.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1))
-      for name, x in batch.items()
+      'image': split.images[indices],
+      'label': split.labels[indices],
+      'mask': is_real,
+      'key': keys[indices],
     }
+
+
+def superbatches(
+  split: Split, batch_size: int, seed: int, first_step: int
+) -> Iterator[Batch]:
+  """Yields epoch after epoch, leaving out the first `first_step` batches."""
+  updates_per_epoch = math.ceil(len(split) / batch_size)
+  first_epoch, start = divmod(first_step, updates_per_epoch)
+  for epoch in itertools.count(first_epoch):
+    yield from batches(split, batch_size, seed=(seed, epoch), start=start)
+    start = 0
+
+
+def one_example(split: Split) -> Batch:
+  """Returns a batch of one, which shows the shapes and types of any batch."""
+  return next(batches(split, rows=1))
 
 
 def cut(superbatch: Batch, k: int) -> Batch:
@@ -85,69 +133,14 @@ def cut(superbatch: Batch, k: int) -> Batch:
 
 def unstack(micro_batches: Batch) -> list[Batch]:
   """Returns what `cut` gave as a list of k micro-batches."""
-  return [
-    {name: x[i] for name, x in micro_batches.items()}
-    for i in range(len(micro_batches['mask']))
-  ]
+  k = len(micro_batches['mask'])
+  return [trees.row(micro_batches, index) for index in range(k)]
 
 
 def over_devices(batch: Batch) -> Batch:
   """Deals the examples out to the devices. XLA adds up their results."""
+  if jax.device_count() == 1:
+    return batch
   mesh = jax.sharding.Mesh(jax.devices(), 'devices')
-  return (
-    batch
-    if mesh.size == 1
-    else jax.lax.with_sharding_constraint(
-      batch, jax.NamedSharding(mesh, jax.P('devices'))
-    )
-  )
-
-
-def download(name: str) -> list[tuple]:
-  """Reads MNIST or one of its kin, from the cache that TFDS uses too."""
-  import pooch  # Only here, because it can warn in a notebook.
-
-  root = os.environ.get('TFDS_DATA_DIR') or '~/tensorflow_datasets'
-  cache, arrays = Path(root, 'downloads').expanduser(), []
-  folder = cache / 'manual' / name
-  files = [x for y in (folder, cache / name, cache) for x in y.glob('*.gz')]
-  found = {pooch.file_hash(file): file for file in files}
-  catalogue = np.loadtxt(SAMPLE.with_name('catalogue.txt'), str)
-  for _, sha256, url in catalogue[catalogue[:, 0] == name]:
-    try:
-      file = found.get(sha256) or pooch.retrieve(url, sha256, path=folder)
-    except (OSError, ValueError) as error:
-      raise InputError(
-        f'Cannot get {name}: {error}\nPut its four .gz files in '
-        f'{folder}, or use dataset=sample.'
-      ) from error
-    body = gzip.decompress(Path(file).read_bytes())
-    shape = np.frombuffer(body, '>u4', count=body[3], offset=4)  # The header.
-    arrays.append(np.ndarray(shape, np.uint8, body, 4 + shape.nbytes))
-  return [(arrays[2], arrays[3]), (arrays[0], arrays[1])]
-
-
-def from_tfds(name: str) -> list[tuple]:
-  """Loads an image classification set through TensorFlow Datasets."""
-  try:
-    import tensorflow as tf
-    import tensorflow_datasets as tfds
-
-    tf.config.set_visible_devices([], 'GPU')  # It would take JAX's memory.
-    splits = tfds.as_numpy(tfds.load(name, batch_size=-1, as_supervised=True))
-    pairs = [splits['train'], splits.get('test') or splits['validation']]
-    if not all(
-      x.dtype == np.uint8
-      and x.ndim == 4
-      and y.ndim == 1
-      and y.dtype.kind == 'i'
-      and y.min() >= 0
-      for x, y in pairs
-    ):
-      raise ValueError('it is not a set of images with a class each')
-  except Exception as error:  # Mismatched versions fail in many ways.
-    raise InputError(
-      f'Cannot load tfds:{name}: {error!r:.300}\nTFDS needs `pip'
-      ' install -r requirements-tfds.txt`.'
-    ) from error
-  return pairs
+  by_example = jax.NamedSharding(mesh, jax.P('devices'))
+  return jax.lax.with_sharding_constraint(batch, by_example)

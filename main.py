@@ -1,90 +1,100 @@
-"""Trains on MNIST with gradient accumulation, or compares the strategies."""
+"""python %s --workdir=runs/quick --config=quick
 
-from pathlib import Path
-import re
-import runpy
+That command trains on a bundled sample of MNIST, with gradient accumulation.
+Add --config.accumulation=multisteps to flip the switch.
+"""
+
+import inspect
 import sys
 
 from absl import app, flags, logging
-import jax
-from ml_collections import config_flags, ConfigDict
+from ml_collections import config_flags
 
-from support import InputError, settings
+import compare
+from configs import default
+from support import hosts, InputError, memory, settings, slips
 import train
 
-CONFIGS = {x.stem: x for x in Path(__file__).parent.glob('configs/*.py')}
-KEYS = re.findall(r' config\.(\w+) = (.*)', CONFIGS['default'].read_text())
 FLAGS = flags.FLAGS
 
-flags.DEFINE_string('workdir', None, 'Folder for the results.', required=True)
+flags.DEFINE_string('workdir', None, 'The folder for the results. Required.')
 flags.DEFINE_enum(
   'mode',
   'train',
   ['train', 'compare'],
-  'Train, or measure the strategies.',
+  'Train, or measure the strategies side by side.',
   case_sensitive=False,
 )
 flags.DEFINE_string(
   'config',
   'default',
-  'default, quick, or FILE[:ARG].'
-  + ''.join(f'\n--config.{key}={x}' for key, x in KEYS),
+  'default, quick, FILE.py or FILE.py:ARG. Override any of its keys with '
+  '--config.KEY=VALUE. These are the keys, and their defaults:\n\n'
+  + inspect.getsource(default.get_config),
 )
-flags.DEFINE_string('coordinator_address', '', 'HOST:PORT of process 0.')
+flags.DEFINE_string(
+  'coordinator_address', '', 'For several hosts: the HOST:PORT of process 0.'
+)
 flags.DEFINE_integer('num_processes', 1, 'How many hosts take part.')
 flags.DEFINE_integer('process_id', 0, 'Which of them this is, from 0.')
 
 
-def read_config(argv: list[str]) -> ConfigDict:
-  """Runs the config file, and applies the --config.KEY=VALUE flags to it."""
-  name, *arg = re.split(r'(?<=\.py):', FLAGS.config, maxsplit=1)
-  file = str(CONFIGS.get(name.lower(), Path(name).expanduser()))
+def parse_flags(argv: list[str]) -> list[str]:
+  """Parses our own flags. Returns the arguments that are left."""
   try:
-    config = settings.with_defaults(runpy.run_path(file)['get_config'](*arg))
-    parse = flags.FlagValues()
-    config_flags.DEFINE_config_dict('config', config, '', parse, sys_argv=argv)
-    if unused := parse(argv)[1:]:
-      raise ValueError(f'write {unused[0]} as --config.KEY=VALUE')
-  except Exception as error:  # The file may be any Python at all.
-    raise InputError(f'With --config={name}: {error!r}') from error
-  return config
+    return FLAGS(argv, known_only=True)
+  except flags.Error as error:
+    sys.exit(f'Error: {error}. --help lists the flags.')
 
 
-def join_hosts(address: str, count: int, index: int) -> None:
-  if not (re.fullmatch(r'.+:\d+', address) and 0 <= index < count):
+def parse_config(argv: list[str]) -> None:
+  """Makes `FLAGS.config` the config, with each --config.KEY=VALUE applied."""
+  # ml-collections' flag for files can't take a name such as `quick`, nor fill
+  # in missing keys. So we read the file, and hand its flag the result.
+  config = settings.read_file(FLAGS.config)
+  slips.check_flag_names(argv[1:], config)
+  del FLAGS.config
+  with slips.explain_overrides(config):
+    config_flags.DEFINE_config_dict('config', config, sys_argv=argv)
+    _, *unused = FLAGS(argv)
+  if unused:
+    raise InputError(f'{unused[0]} is not a flag. Write --config.KEY=VALUE.')
+
+
+def run(argv: list[str]) -> None:
+  parse_config(argv)
+  if FLAGS.workdir is None:
     raise InputError(
-      'Several hosts need all of --coordinator_address=HOST:PORT'
-      ', --num_processes=N and --process_id, from 0 to N - 1.'
+      'Name a folder for the results, as in --workdir=runs/quick.'
     )
-  jax.config.update('jax_enable_preemption_service', False)  # SIGTERM is ours.
-  loopback = address.startswith(('127.', 'localhost', '[::1]'))
-  jax.distributed.initialize(
-    address,
-    count,
-    index,
-    cluster_detection_method='deactivate',
-    coordinator_bind_address=address if loopback else None,
-  )
+  hosts.join(FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id)
+
+  if FLAGS.mode == 'compare':
+    compare.sweep(
+      FLAGS.config,
+      FLAGS.workdir,
+      train.create_model,
+      train.create_optimizer,
+      train.switch,
+    )
+  else:
+    train.train_and_evaluate(FLAGS.config, FLAGS.workdir)
 
 
 def main(argv: list[str]) -> None:
+  """Runs the command. Only a bug ends in a traceback."""
   logging.set_verbosity(logging.WARNING)
-  hosts = FLAGS.coordinator_address, FLAGS.num_processes, FLAGS.process_id
   try:
-    config = read_config(argv)
-    if hosts != ('', 1, 0):
-      join_hosts(*hosts)
-    if FLAGS.mode == 'compare':
-      settings.toolkit('compare').sweep(config, FLAGS.workdir, train)
-    else:
-      train.train_and_evaluate(config, FLAGS.workdir)
-  except (InputError, FloatingPointError, KeyboardInterrupt) as error:
-    sys.exit(f'Error: {error}' if error.args else 130)
-  except (RuntimeError, ValueError) as error:  # JAX raises either.
-    if 'RESOURCE_EXHAUSTED' not in str(error):
+    run(argv)
+  except (InputError, FloatingPointError) as error:
+    sys.exit(f'Error: {error}')
+  except KeyboardInterrupt:
+    sys.exit(130)  # The shell's code for Ctrl-C.
+  except Exception as error:
+    if not memory.is_out_of_memory(error):
       raise
     sys.exit(f'Error: {error}\nIf memory is short, raise accum_steps.')
 
 
 if __name__ == '__main__':
-  app.run(main, flags_parser=lambda argv: FLAGS(argv, known_only=True))
+  app.run(main, flags_parser=parse_flags)

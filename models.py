@@ -1,61 +1,19 @@
 """Two classifiers, from images of floats in [0, 1] to `[n, classes]` logits.
 
-In training they also take `mask`, `[n]` and false for padding, which BatchNorm
-must not see, and `keys`, `[n, 2]` uint32: each example's own dropout key.
+In training they take two more arguments:
+
+  mask: `[n]`, false for padding, which BatchNorm must not see.
+  keys: `[n, 2]` uint32, each example's own random key for dropout.
 """
 
-from functools import partial
+import functools
 import math
-from typing import Any
 
 from flax import nnx
 import jax
 import jax.numpy as jnp
 
 from support import cpu_conv, InputError
-
-
-class Norm(nnx.Module):
-  """No normalisation, GroupNorm, or a BatchNorm that ignores padding."""
-
-  def __init__(self, kind: str, features: int, rngs: nnx.Rngs) -> None:
-    self.kind = kind
-    if kind == 'group':
-      self.group = nnx.GroupNorm(features, num_groups=8, rngs=rngs)
-    elif kind == 'batch':
-      self.batch = nnx.BatchNorm(  # The fast variance loses a digit.
-        features, momentum=0.9, use_fast_variance=False, rngs=rngs
-      )
-    elif kind != 'none':
-      raise InputError(f'norm={kind!r} must be none, group or batch.')
-
-  def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
-    if self.kind != 'batch':
-      return self.group(x) if self.kind == 'group' else x
-    mask = jnp.ones(len(x), bool) if mask is None else mask
-    # Padding alone would give 0 / 0. So let it in, but keep the old averages.
-    empty, mean, var = ~mask.any(), self.batch.mean[...], self.batch.var[...]
-    x = self.batch(x, mask=jnp.expand_dims(mask | empty, range(1, x.ndim)))
-    self.batch.mean[...] = jnp.where(empty, mean, self.batch.mean[...])
-    self.batch.var[...] = jnp.where(empty, var, self.batch.var[...])
-    return x
-
-
-class Dropout(nnx.Module):
-  """Dropout whose masks follow the examples, however the batch is split."""
-
-  def __init__(self, rate: float) -> None:
-    self.rate = rate
-    self.deterministic = False  # `model.eval()` sets it.
-
-  def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
-    if self.deterministic or not self.rate:
-      return x
-    if keys is None:
-      raise ValueError('Dropout needs `keys` to train; or call `model.eval()`.')
-    keys = jax.random.wrap_key_data(keys, impl='threefry2x32')
-    draws = jax.vmap(lambda key: jax.random.uniform(key, x.shape[1:]))(keys)
-    return jnp.where(draws < 1 - self.rate, x / (1 - self.rate), 0)
 
 
 class CNN(nnx.Module):
@@ -67,32 +25,44 @@ class CNN(nnx.Module):
     norm: str = 'none',
     dropout_rate: float = 0.0,
     *,
-    image_shape: tuple = (28, 28, 1),
+    image_shape: tuple[int, ...] = (28, 28, 1),
     num_classes: int = 10,
   ) -> None:
     height, width, channels = image_shape
     if min(height, width) < 4:
       raise InputError('The CNN needs 4 x 4 pixels. Use model=mlp.')
-    # BatchNorm would cancel a bias, and Adam blow up the rounding that is left.
-    layer = partial(
+
+    conv = functools.partial(
       nnx.Conv,
       kernel_size=(3, 3),
-      use_bias=norm != 'batch',
-      conv_general_dilated=cpu_conv.conv,
+      use_bias=norm != 'batch',  # BatchNorm would cancel a bias.
+      conv_general_dilated=cpu_conv.conv,  # The same result, sooner on a CPU.
       rngs=rngs,
     )
-    self.conv1, self.norm1 = layer(channels, 32), Norm(norm, 32, rngs)
-    self.conv2, self.norm2 = layer(32, 64), Norm(norm, 64, rngs)
-    self.dense1 = nnx.Linear((height // 4) * (width // 4) * 64, 256, rngs=rngs)
+    self.conv1 = conv(channels, 32)
+    self.norm1 = Norm(norm, 32, rngs)
+    self.conv2 = conv(32, 64)
+    self.norm2 = Norm(norm, 64, rngs)
+
+    pixels_after_pooling = (height // 4) * (width // 4)
+    self.dense1 = nnx.Linear(pixels_after_pooling * 64, 256, rngs=rngs)
     self.dropout = Dropout(dropout_rate)
     self.dense2 = nnx.Linear(256, num_classes, rngs=rngs)
 
-  def __call__(self, x: jax.Array, mask: Any = None, keys: Any = None) -> Any:
-    pool = cpu_conv.avg_pool2x2  # The shapes are MNIST's.
-    x = pool(nnx.relu(self.norm1(self.conv1(x), mask)))  # [n, 14, 14, 32]
-    x = pool(nnx.relu(self.norm2(self.conv2(x), mask)))  # [n, 7, 7, 64]
-    x = nnx.relu(self.dense1(x.reshape(len(x), -1)))  # [n, 256]
-    return self.dense2(self.dropout(x, keys))
+  def __call__(
+    self,
+    x: jax.Array,  # [n, 28, 28, 1], for MNIST.
+    mask: jax.Array | None = None,
+    keys: jax.Array | None = None,
+  ) -> jax.Array:
+    x = nnx.relu(self.norm1(self.conv1(x), mask))
+    x = cpu_conv.avg_pool2x2(x)  # [n, 14, 14, 32]
+    x = nnx.relu(self.norm2(self.conv2(x), mask))
+    x = cpu_conv.avg_pool2x2(x)  # [n, 7, 7, 64]
+    x = x.reshape(len(x), -1)  # [n, 3136]
+    x = nnx.relu(self.dense1(x))  # [n, 256]
+    x = self.dropout(x, keys)
+    return self.dense2(x)  # [n, 10]
 
 
 class MLP(nnx.Module):
@@ -105,17 +75,75 @@ class MLP(nnx.Module):
     dropout_rate: float = 0.0,
     width: int = 2048,
     *,
-    image_shape: tuple = (28, 28, 1),
+    image_shape: tuple[int, ...] = (28, 28, 1),
     num_classes: int = 10,
   ) -> None:
     pixels = math.prod(image_shape)
-    layer = partial(nnx.Linear, use_bias=norm != 'batch', rngs=rngs)
-    self.dense0, self.norm0 = layer(pixels, width), Norm(norm, width, rngs)
-    self.dense1, self.norm1 = layer(width, width), Norm(norm, width, rngs)
+    use_bias = norm != 'batch'  # BatchNorm would cancel a bias.
+    self.dense0 = nnx.Linear(pixels, width, use_bias=use_bias, rngs=rngs)
+    self.norm0 = Norm(norm, width, rngs)
+    self.dense1 = nnx.Linear(width, width, use_bias=use_bias, rngs=rngs)
+    self.norm1 = Norm(norm, width, rngs)
     self.dropout = Dropout(dropout_rate)
     self.dense2 = nnx.Linear(width, num_classes, rngs=rngs)
 
-  def __call__(self, x: jax.Array, mask: Any = None, keys: Any = None) -> Any:
-    x = nnx.relu(self.norm0(self.dense0(x.reshape(len(x), -1)), mask))
-    x = nnx.relu(self.norm1(self.dense1(x), mask))
-    return self.dense2(self.dropout(x, keys))
+  def __call__(
+    self,
+    x: jax.Array,  # [n, 28, 28, 1], for MNIST.
+    mask: jax.Array | None = None,
+    keys: jax.Array | None = None,
+  ) -> jax.Array:
+    x = x.reshape(len(x), -1)  # [n, 784]
+    x = nnx.relu(self.norm0(self.dense0(x), mask))  # [n, width]
+    x = nnx.relu(self.norm1(self.dense1(x), mask))  # [n, width]
+    x = self.dropout(x, keys)
+    return self.dense2(x)  # [n, 10]
+
+
+class Norm(nnx.Module):
+  """No normalisation, GroupNorm, or a BatchNorm that ignores padding."""
+
+  def __init__(self, kind: str, features: int, rngs: nnx.Rngs) -> None:
+    self.kind = kind
+    if kind == 'group':
+      self.group = nnx.GroupNorm(features, num_groups=8, rngs=rngs)
+    elif kind == 'batch':
+      self.batch = nnx.BatchNorm(
+        features,
+        momentum=0.9,
+        use_fast_variance=False,  # The fast one loses a digit.
+        rngs=rngs,
+      )
+    elif kind != 'none':
+      raise InputError(f'norm={kind!r} must be none, group or batch.')
+
+  def __call__(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    if self.kind == 'group':
+      return self.group(x)
+    if self.kind == 'batch':
+      if mask is not None:
+        mask = jnp.expand_dims(mask, range(1, x.ndim))  # [n, 1, ..., 1]
+      return self.batch(x, mask=mask)
+    return x
+
+
+class Dropout(nnx.Module):
+  """Dropout whose masks follow the examples, however the batch is split."""
+
+  def __init__(self, rate: float) -> None:
+    self.rate = rate
+    self.deterministic = False  # `model.eval()` sets it.
+
+  def __call__(self, x: jax.Array, keys: jax.Array | None) -> jax.Array:
+    if self.deterministic or self.rate == 0:
+      return x
+    if keys is None:
+      raise ValueError('Dropout needs `keys` to train; or call `model.eval()`.')
+
+    def draw_for_one_example(key_data: jax.Array) -> jax.Array:
+      key = jax.random.wrap_key_data(key_data, impl='threefry2x32')
+      return jax.random.uniform(key, x.shape[1:])
+
+    keep_rate = 1 - self.rate
+    is_kept = jax.vmap(draw_for_one_example)(keys) < keep_rate
+    return jnp.where(is_kept, x / keep_rate, 0)

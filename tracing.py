@@ -1,217 +1,216 @@
-"""What is recorded of each micro-step, and the two tables that show it."""
+"""Observes a micro-step: its gradients, and its memory pass by pass.
 
-from collections.abc import Callable
+The gradients are observed inside the compiled calls that train. The memory
+can't be, so `replay` runs each forward and backward pass again, by itself.
+"""
+
 import copy
-from typing import Any
+from typing import NamedTuple
 
 from flax import nnx
 import jax
+from ml_collections import ConfigDict
 import numpy as np
 import optax
 
 import input_pipeline
-from support import checkpoints, named, nbytes, plots, say, write
-from support.runs import Run, show
-from support.sizes import Sizes
-
-HEADING = """
-update {update}, at rate {learning_rate:.3g}. Gradients of one weight, {name}:
-                                                            MiB   after    after
-micro-step count loss sum gradient accumulator    weight before forward backward
-"""
-ROW = (
-  '{micro_step:10} {examples:5g} {loss_sum:8.3f} {watched_grad_sum:+8.4f} '
-  '{watched_accumulator:+11.4f} {watched_value:+9.6f}'
+from support import arrays, console, memory, sizes, trees, watched
+from support.types import (
+  Batch,
+  Comparison,
+  MemoryReading,
+  Observation,
+  PyTree,
+  Replay,
+  ScoreFn,
+  Strategy,
+  Switch,
 )
-MEAN = '{:11} {:4g} {:8.4f} {:+20.6f}'
-CAUSES = {
-  nnx.BatchStat: 'BatchNorm, which sees one micro-batch at a time',
-  nnx.RngCount: 'dropout, whose masks depend on the split',
-}
-OTHER_CAUSES = 'a mistake, 16-bit sums, or a loss that is no sum over examples'
-KEEP = optax.trace(decay=0)  # An optimizer that stores the gradient it gets.
+
+# Momentum that decays at once. Its state is just the last gradient that it got.
+KEEP_GRADIENT = optax.trace(decay=0)
 
 
-def watched(tree: Any) -> tuple[str, jax.Array]:
-  """Picks one number of the smallest array, for the table to follow."""
-  _, name, x = min((x.size, name, x) for name, x in named(tree).items())
-  return f'{name}[{min(3, x.size - 1)}]', x.ravel()[:4][-1].astype(float)
+class Passes(NamedTuple):
+  """The results of one forward and one backward pass."""
+
+  memory: MemoryReading
+  loss: float  # The mean over the batch.
+  grads: nnx.State  # Of that mean.
 
 
-def observe(model: Any, grads: Any, accumulator: Any, count: Any = 1) -> dict:
-  """Runs inside the compiled update, so it sees the gradients that train."""
-  if isinstance(accumulator, optax.MultiStepsState):
-    held = named(accumulator.acc_grads)  # The earlier gradients, over `count`.
-    accumulator = optax.tree.add_scale(named(grads), count, held)
-  return {
-    'watched_value': watched(nnx.state(model, nnx.Param))[1],
-    'watched_grad_sum': watched(grads)[1],
-    'watched_accumulator': watched(accumulator)[1],
-    'grad_norm': optax.tree.norm(optax.tree.cast(grads, float)),
-    'accum_norm': optax.tree.norm(accumulator),
-  }
-
-
-def passes(score: Callable, model: nnx.Module, batch: Any, held: int) -> tuple:
-  """Runs each pass by itself, since a compiled update hides its activations."""
-  graphdef, weights, state = nnx.split(model, nnx.Param, ...)
-  others = jax.live_arrays()  # While we hold these, none of them is freed.
-  base, row = nbytes(others) - held, {'bytes_before': held}
-  loss, backward, record = jax.vjp(
-    lambda x: jax.jit(score)(nnx.merge(graphdef, x, state, copy=True), batch),
-    weights,
-    has_aux=True,
+def observe(
+  model: nnx.Module, grads: PyTree, accumulator: PyTree
+) -> Observation:
+  """Returns what the log keeps of a micro-step. It changes nothing."""
+  return Observation(
+    weights=watched.sample(nnx.state(model, nnx.Param)),
+    grads=watched.sample(grads),
+    accumulator=watched.sample(accumulator),
+    grad_norm=optax.tree.norm(optax.tree.cast(grads, float)),
+    accumulator_norm=optax.tree.norm(accumulator),
   )
-  row['bytes_after_forward'] = nbytes(jax.live_arrays()) - base
-  [grads], backward = backward((1 / record['count']).astype(loss.dtype)), None
-  row['bytes_after_backward'] = nbytes(jax.live_arrays()) - base
-  return row, float(loss / record['count']), jax.device_get(grads)
 
 
-def compare(
-  score: Callable,
+def observe_multisteps(
   model: nnx.Module,
-  update: Callable,
-  keep: Any,
-  batches: Any,
-  held: int,
-) -> dict:
-  """Updates a copy of the model. Compares its gradient with a single pass's."""
-  twin, superbatch = copy.deepcopy(model), jax.tree.map(np.concatenate, batches)
-  keeper = nnx.Optimizer(twin, keep, wrt=nnx.Param)
-  with jax.default_matmul_precision('highest'):  # A GPU's default is coarse.
-    update(twin, keeper, batches)
-    whole, loss, grads = passes(score, model, superbatch, held)
-  kept, due = (
-    np.concatenate(jax.tree.leaves(x), axis=None, dtype=float)
-    for x in (checkpoints.parts(twin, keeper)['opt_state'], grads)
+  grads: nnx.State,
+  optimizer: nnx.Optimizer,
+  count: jax.Array,
+) -> Observation:
+  """Like `observe`, where the sum is in the state of an `optax.MultiSteps`."""
+  # That sum lacks this micro-step's gradient, and is already divided by count.
+  earlier = trees.by_name(optimizer.opt_state.acc_grads)
+  earlier = optax.tree.scale(count, earlier)
+  accumulator = optax.tree.add(earlier, trees.by_name(grads))
+  return observe(model, grads, accumulator)
+
+
+def passes(
+  score: ScoreFn, model: nnx.Module, batch: Batch, held: int
+) -> Passes:
+  """Runs a forward and a backward pass, and reads the memory after each.
+
+  Args:
+    score: `train.score`.
+    model: The model, which is left as it is.
+    batch: One micro-batch, or a whole superbatch.
+    held: The bytes that an update holds throughout, such as the weights. Each
+      reading is this, plus the arrays that the passes have left alive.
+
+  Returns:
+    The readings, in bytes on one device, and the mean loss and its gradient.
+  """
+  graphdef = nnx.graphdef(model)
+  weights = nnx.state(model, nnx.Param)
+  state = nnx.state(model, nnx.Not(nnx.Param))
+
+  def forward(weights: nnx.State) -> tuple[jax.Array, jax.Array]:
+    model_copy = nnx.merge(graphdef, weights, state, copy=True)
+    loss, record = jax.jit(score)(model_copy, batch)
+    return loss, record['count']
+
+  # While this list exists, none of its arrays can be freed and spoil a reading.
+  earlier_arrays = jax.live_arrays()
+
+  def new_bytes() -> int:
+    alive = memory.bytes_per_device(jax.live_arrays())
+    return alive - memory.bytes_per_device(earlier_arrays)
+
+  # `backward` is a function, and the arrays that it keeps are the activations.
+  loss, backward, count = jax.vjp(forward, weights, has_aux=True)
+  activation_bytes = new_bytes()
+
+  (grads,) = backward(np.ones((), loss.dtype))
+  del backward  # Frees the activations.
+  gradient_bytes = new_bytes()
+
+  reading = MemoryReading(
+    bytes_before=held,
+    bytes_after_forward=held + activation_bytes,
+    bytes_after_backward=held + gradient_bytes,
   )
-  error, norm = np.linalg.norm(kept - due), np.linalg.norm(due)
-  whole.update(loss=loss, grad_norm=norm, watched_grad=watched(grads)[1])
-  return {'whole_batch': whole, 'difference': error / norm}
+  divisor = float(count) or 1.0  # A batch of padding counts 0.
+  mean_grads = jax.tree.map(lambda grad: np.asarray(grad) / divisor, grads)
+  return Passes(reading, float(loss) / divisor, mean_grads)
 
 
-def replay(run: Run, sizes: Sizes, score: Callable, batches: Any) -> list[dict]:
-  """Measures the first epoch's first and last update, before they are made."""
-  model, name, k = run.model, run.config.accumulation, run.config.accum_steps
-  rows, held = [{}] * k, sum(sizes.held.values()) + nbytes(batches)
-  if run.config.trace_every and run.updates + 1 in (1, run.per_epoch):
-    try:
-      sizes.require_room(name, k)
-      rows = [
-        passes(score, model, x, held + sizes.accumulator * (k > 1))[0]
-        for x in input_pipeline.unstack(batches)
-      ]
-      if k > 1:
-        sizes.require_room('none', 1)
-        update, keep = sizes.strategies(KEEP, k)[name]
-        rows[-1] |= compare(score, model, update, keep, batches, held)
-    except (MemoryError, RuntimeError, ValueError) as error:  # Out of memory.
-      say(f'Skipped the {"whole batch" if rows[0] else "replay"}: {error}')
-  blank = dict.fromkeys(plots.BYTES) | {'peak_bytes': sizes.of(name, k)['peak']}
-  return [blank | row for row in rows]
+def replay(
+  config: ConfigDict,
+  score: ScoreFn,
+  switch: Switch,
+  model: nnx.Module,
+  micro_batches: Batch,
+  estimator: sizes.Estimator,
+) -> Replay:
+  """Measures the update that is about to be made, as far as memory allows."""
+  batches = input_pipeline.unstack(micro_batches)
+  k = len(batches)
+  if jax.process_count() > 1:
+    console.say('Skipped the replay: it runs on one host only.')
+    return Replay(readings=[], comparison=None)
+
+  readings: list[MemoryReading] = []
+  with memory.skip_if_it_runs_out('the replay'):
+    require_room(config, estimator.sizes(config.accumulation, k)['peak'])
+    held = estimator.held_bytes(k)
+    readings = [passes(score, model, batch, held).memory for batch in batches]
+
+  comparison = None
+  if readings and k > 1:
+    with memory.skip_if_it_runs_out('the whole batch'):
+      require_room(config, estimator.sizes('none', k=1)['peak'])
+      superbatch = jax.tree.map(np.concatenate, micro_batches)
+      whole = passes(score, model, superbatch, estimator.held_bytes(k=1))
+      strategy = switch(config.accumulation, KEEP_GRADIENT, k)
+      accumulated = received_gradient(strategy, model, micro_batches)
+      comparison = compare(accumulated, whole)
+
+  return Replay(readings, comparison)
 
 
-def log(run: Run, records: dict, replayed: list, schedule: Callable) -> None:
-  """Writes a traced update to trace.jsonl, and prints the replayed ones."""
-  every, printed = run.config.trace_every, run.updates in (1, run.per_epoch)
-  if not (every and (printed or (run.updates - 1) % every == 0)):
-    return
-  records = jax.device_get({x: records[x] for x in records if x != 'metrics'})
-  rows, counts = [], records.pop('count').tolist()
-  size = run.config.batch_size // len(counts)
-  epoch, done = divmod(run.updates - 1, run.per_epoch)
-  for i, count in enumerate(counts):
-    row = jax.tree.map(lambda x, i=i: x[i], records) | replayed[i]
-    own, so_far = count or np.nan, sum(counts[: i + 1]) or np.nan
-    seen = min((done * len(counts) + i + 1) * size, run.examples)
-    rows.append(
-      row
-      | {
-        'update': run.updates,
-        'micro_step': i + 1,
-        'applied': False,
-        'rows': size,
-        'examples': count,
-        'loss_sum': row['loss'],
-        'examples_seen': epoch * run.examples + seen,
-        'loss': row['loss'] / own,
-        'grad_norm': row['grad_norm'] / own,
-        'accum_norm': row['accum_norm'] / so_far,
-        'watched_grad': row['watched_grad_sum'] / own,
-        'watched_mean': row['watched_accumulator'] / so_far,
-      }
+def require_room(config: ConfigDict, peak: int | None) -> None:
+  """Raises a `MemoryError` unless the replay of such an update should fit."""
+  if peak is None:
+    raise MemoryError('the compiler gives no estimate of its memory')
+
+  needed = 2 * peak  # A guess: a replay copies the model, and reuses nothing.
+  allowed = memory.allowed_bytes(config.memory_limit_mb)
+  if needed > allowed:
+    raise MemoryError(
+      f'it may need {needed / memory.MIB:,.2f} MiB, and there is room for '
+      f'{allowed / memory.MIB:,.2f}'
     )
-  name, value = watched(nnx.state(run.model, nnx.Param))
-  rows[-1].update(
-    applied=True,
-    watched_value=value,
-    learning_rate=jax.jit(schedule)(run.updates - 1),
+
+
+def received_gradient(
+  strategy: Strategy, model: nnx.Module, micro_batches: Batch
+) -> list[np.ndarray]:
+  """Updates a copy of the model. Returns what `KEEP_GRADIENT` was given."""
+  model = copy.deepcopy(model)
+  optimizer = nnx.Optimizer(model, strategy.tx, wrt=nnx.Param)
+  strategy.update(model, optimizer, micro_batches)
+  return jax.device_get(jax.tree.leaves(arrays.optimizer_state(optimizer)))
+
+
+def compare(accumulated: list[np.ndarray], whole: Passes) -> Comparison:
+  """Compares an accumulated gradient with the whole batch's, the true one."""
+  gradient = flatten(accumulated)
+  true_gradient = flatten(whole.grads)
+  error = np.linalg.norm(gradient - true_gradient)
+  true_norm = np.linalg.norm(true_gradient)
+  return Comparison(
+    difference=float(error / true_norm) if true_norm else None,
+    memory=whole.memory,
+    loss=whole.loss,
+    grad_norm=float(true_norm),
+    grads=jax.jit(watched.sample)(whole.grads),
   )
-  for row in rows:
-    run.logs.add('trace', row)
-  if printed:
-    table(rows, name, run.model)
 
 
-def table(rows: list[dict], name: str, model: nnx.Module) -> None:
-  def memory(row: dict) -> str:
-    return ' '.join(f'{row[x] / 2**20:7.2f}' for x in plots.BYTES if row[x])
+def flatten(tree: PyTree) -> np.ndarray:
+  """Returns all the numbers in a tree of arrays as one vector."""
+  return np.concatenate(jax.tree.leaves(tree), axis=None, dtype=float)
 
-  last, count = rows[-1], sum(row['examples'] for row in rows) or np.nan
-  say(
-    HEADING.format(name=name, **last)
-    + '\n'.join(ROW.format(**row) + memory(row) for row in rows)
-  )
-  loss = sum(row['loss_sum'] for row in rows) / count
-  say(MEAN.format('sum / count', count, loss, last['watched_mean']))
-  if whole := last.get('whole_batch'):
-    say(
-      MEAN.format('whole batch', count, whole['loss'], whole['watched_grad'])
-      + ' ' * 10
-      + memory(whole)
+
+def possible_causes(model: nnx.Module) -> list[str]:
+  """Lists what could make a trained model's updates depend on k."""
+  causes = []
+  if nnx.state(model, nnx.BatchStat):
+    causes.append('BatchNorm, which sees one micro-batch at a time')
+
+  keys_drawn = jax.tree.leaves(nnx.state(model, nnx.RngCount))
+  if any(count.any() for count in keys_drawn):
+    causes.append('dropout, whose masks depend on the split')
+
+  if not causes:
+    causes.append(
+      'a mistake, 16-bit sums, or a loss that is no sum over examples'
     )
-    say(
-      "Over all weights, the optimizer's gradient and the whole batch's "
-      f'differ by {last["difference"]:.2g} of the norm.'
+
+  if jax.default_backend() != 'cpu':
+    causes.append(
+      "an accelerator's coarse matrix products, unless you have set "
+      'JAX_DEFAULT_MATMUL_PRECISION=highest'
     )
-    if not last['difference'] < 1e-4:  # Rounding in float32 gives about 1e-6.
-      seen = [CAUSES[x] for x in CAUSES if optax.tree.norm(nnx.state(model, x))]
-      say(f'What could explain that: {"; ".join(seen) or OTHER_CAUSES}.')
-  for x in ('mini_step', 'gradient_step') if 'mini_step' in last else ():
-    say(f"MultiSteps' {x}: {[int(row[x]) for row in rows]}")
-  say(
-    "The MiB are arrays alive between passes. They leave out a pass's working"
-    ' memory.\n'
-    if memory(last)
-    else ''
-  )
-
-
-def finish(run: Run, sizes: Sizes) -> None:
-  """Prints the closing table, and writes memory.json and the pictures."""
-  own, k = run.config.accumulation, run.config.accum_steps
-  columns = {
-    f'{name}, {k} x {run.config.batch_size // k}': sizes.of(name, k)
-    for name in ('scan', 'multisteps', own)
-    if name != 'none'
-  }
-  columns['whole batch'] = whole = sizes.of('none', 1)
-  say("\nXLA's estimate, MiB" + ''.join(f'{label:>21}' for label in columns))
-  for part in list(whole)[:-1]:
-    cells = (f'{column[part] / 2**20:21.2f}' for column in columns.values())
-    say(f'{part:>19}' + ''.join(cells))
-  say(
-    f'These peaks, for this {jax.default_backend().upper()}, include working '
-    'memory. They leave out the data set and JAX itself.'
-  )
-  seen = jax.local_devices()[0].memory_stats() or {}
-  peaks = {x: seen.get(x) for x in ('peak_bytes_in_use', 'peak_bytes_reserved')}
-  for name in filter(seen.get, peaks):
-    say(f"The device's {name}, replays included: {seen[name] / 2**20:.2f} MiB")
-  write(
-    run.path / 'memory.json', sizes.of(own, k) | peaks | {'whole_batch': whole}
-  )
-  plots.curves([run.path]).savefig(run.path / 'curves.png')
-  plots.update(run.path).savefig(run.path / 'trace.png')
-  say(f'\nSaved update {run.updates} in {run.path}\nTest {show(run.test)}')
+  return causes

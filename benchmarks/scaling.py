@@ -16,7 +16,7 @@ import jax
 
 from configs import quick
 import input_pipeline
-from support import workdirs
+from support import logs
 import train
 
 
@@ -34,8 +34,8 @@ def run(epochs: int) -> tuple[float, float]:
       stdout=subprocess.DEVNULL,
     )
     peak = os.wait4(process.pid, 0)[2].ru_maxrss / 1024  # Linux counts KiB.
-    lines = workdirs.read_log(pathlib.Path(workdir), 'metrics')
-    rate = statistics.median(line['examples_per_second'] for _, line in lines)
+    lines = logs.read(pathlib.Path(workdir), logs.METRICS)
+    rate = statistics.median(line['examples_per_second'] for line in lines)
   return rate, peak
 
 

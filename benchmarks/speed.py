@@ -84,7 +84,7 @@ def stock(split: input_pipeline.Split, name: str) -> Turn:
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   batches = input_pipeline.cut(next(input_pipeline.batches(split, BATCH)), K)
   model.norm1.kind = 'stock'  # Or the usual CNN's compiled call would be used.
-  update, _ = train.strategies(tx, K)[name]
+  update = train.switch(name, tx, K).update
   with mock.patch.object(jax, 'default_backend', lambda: 'gpu'):
     update(model, optimizer, batches)
   return timed(lambda: update(model, optimizer, batches), BATCH)

@@ -10,5 +10,5 @@ def get_config() -> ml_collections.ConfigDict:
   config.dataset = 'sample'
   config.num_epochs = 5
   config.learning_rate = 0.1  # The warm-up is short; more would be unstable.
-  config.trace_every = 10
+  config.trace_every = 2  # Often enough for the learning curves.
   return config

@@ -1,74 +1,173 @@
-"""Checks the config, before anything is compiled or written."""
+"""Reads and checks the config, before anything is compiled or written."""
 
+from collections.abc import Mapping, Sequence
 import difflib
-import importlib.util
-from numbers import Real
-from typing import Any
+import json
+import math
+import numbers
+import os
+from pathlib import Path
+import runpy
+from typing import NamedTuple, TypeVar
 
 import jax
 from ml_collections import ConfigDict
 
 from configs import default
-from support import InputError
+from support import files, InputError
 
-_AT_LEAST = {
-  'batch_size': 1,
-  'accum_steps': 1,
-  'num_epochs': 1,
-  'seed': 0,
-  'max_updates': -1,
-  'trace_every': 0,
-  'memory_limit_mb': 0,
-  'learning_rate': 0,
-  'momentum': 0,
-  'dropout_rate': 0,
-  'weight_decay': 0,
-  'clip_norm': 0,
-  'resume': False,
+Option = TypeVar('Option')
+
+ACCUMULATIONS = 'scan', 'multisteps', 'loop', 'none'
+_CONFIG_FOLDER = Path(default.__file__).parent
+_KEYS_THAT_IGNORE_CASE = (
+  'accumulation',
+  'model',
+  'norm',
+  'optimizer',
+  'schedule',
+)
+
+
+class Range(NamedTuple):
+  kind: type[int] | type[float]
+  at_least: int
+  below: float = math.inf
+
+
+_RANGES = {
+  'batch_size': Range(int, at_least=1),
+  'accum_steps': Range(int, at_least=1),
+  'memory_limit_mb': Range(float, at_least=0),
+  'dropout_rate': Range(float, at_least=0, below=1),
+  'learning_rate': Range(float, at_least=0),
+  'momentum': Range(float, at_least=0, below=1),
+  'weight_decay': Range(float, at_least=0),
+  'clip_norm': Range(float, at_least=0),
+  'num_epochs': Range(int, at_least=1),
+  'max_updates': Range(int, at_least=-1),
+  'seed': Range(int, at_least=0, below=2**32),
+  'trace_every': Range(int, at_least=0),
 }
-_TOP = {'seed': 2**32, 'momentum': 1, 'dropout_rate': 1}
 
 
-def choose(config: ConfigDict, key: str, **options: Any) -> Any:
-  if config[key] not in options:
-    raise InputError(f'{key}={config[key]!r} is none of {", ".join(options)}.')
-  return options[config[key]]
+def read_file(name: str) -> ConfigDict:
+  """Returns the config that --config names: NAME, FILE.py or FILE.py:ARG."""
+  arguments = []
+  if '.py:' in name:
+    stem, argument = name.split('.py:', maxsplit=1)
+    name = f'{stem}.py'
+    arguments.append(argument)
 
-
-def toolkit(module: str) -> Any:
-  if not importlib.util.find_spec('gradaccum'):
+  bundled = {path.stem: path for path in _CONFIG_FOLDER.glob('*.py')}
+  path = bundled.get(name.lower()) or files.expand(name)
+  if not path.is_file():
     raise InputError(
-      '--mode=compare and dataset=PATH need the toolkit. Run '
-      "`pip install .` in the gradaccum project's own folder."
+      f'There is no config {name}. Give --config one of '
+      f'{", ".join(sorted(bundled))}, or the path of a file.'
     )
-  return importlib.import_module(f'gradaccum.{module}')
+
+  try:
+    definitions = runpy.run_path(str(path))
+    if 'get_config' not in definitions:
+      raise ValueError('it must define get_config()')
+    return with_defaults(definitions['get_config'](*arguments))
+  except Exception as error:  # The file may hold any Python at all.
+    kind = type(error).__name__
+    raise InputError(
+      f'The config file {path} failed with {kind}: {error}'
+    ) from error
 
 
-def with_defaults(config: Any) -> ConfigDict:
+def with_defaults(config: ConfigDict | Mapping[str, object]) -> ConfigDict:
+  """Returns a copy, in which each key that was missing has its default."""
   return ConfigDict({**default.get_config(), **config}, type_safe=False)
 
 
-def check(given: Any) -> ConfigDict:
-  """Returns a copy of the config, with the defaults of keys that it lacks."""
-  config, defaults = with_defaults(given), default.get_config()
-  for key in set(config) - set(defaults):  # A config file may add keys.
-    if meant := difflib.get_close_matches(key, list(defaults), cutoff=0.85):
-      raise InputError(f'Unknown config key {key!r}. Did you mean {meant[0]}?')
-  for key, low in _AT_LEAST.items():
-    x, kind, top = config[key], type(defaults[key]), _TOP.get(key, float('inf'))
-    if not (isinstance(x, Real) and low <= float(x) < top and kind(x) == x):
-      raise InputError(
-        f'{key}={x!r} must be of type {kind.__name__}, at least '
-        f'{low} and below {top}.'
-      )
-    config[key] = kind(x)
-  for key in 'accumulation', 'model', 'norm', 'optimizer', 'schedule':
+def check(given: ConfigDict | Mapping[str, object]) -> ConfigDict:
+  """Returns a complete and tidy copy of the config, or says what is wrong."""
+  config = with_defaults(given)
+  _refuse_misspelt_keys(config)
+
+  for key, allowed in _RANGES.items():
+    config[key] = _number(key, config[key], allowed)
+  for key in _KEYS_THAT_IGNORE_CASE:
     config[key] = str(config[key]).lower()
-  if config.accumulation == 'none' or config.memory_limit_mb:
-    config.accum_steps = 1  # Under a limit, it is yet to be chosen.
-  if config.batch_size % (config.accum_steps * jax.device_count()):
-    raise InputError(
-      f'batch_size={config.batch_size} must be a multiple of '
-      f'accum_steps={config.accum_steps} times the devices.'
-    )
+  if config.resume not in (True, False):
+    raise InputError(f'resume={config.resume!r} must be True or False.')
+  config.resume = bool(config.resume)
+  _require_one_of(config, 'accumulation', ACCUMULATIONS)
+
+  _refuse_uneven_split(config)
+  for key, value in config.to_dict().items():
+    _refuse_what_is_not_json(key, value)
   return config
+
+
+def choose(config: ConfigDict, key: str, **options: Option) -> Option:
+  """Returns the option that `config[key]` names."""
+  _require_one_of(config, key, list(options))
+  return options[config[key]]
+
+
+def to_json(value: object) -> str:
+  """Returns a config, or a part of one, as JSON. A path becomes a string."""
+  if isinstance(value, ConfigDict):
+    value = value.to_dict()
+  return json.dumps(value, default=os.fspath, allow_nan=False)
+
+
+def _require_one_of(config: ConfigDict, key: str, names: Sequence[str]) -> None:
+  if config[key] not in names:
+    raise InputError(f'{key}={config[key]!r} is none of {", ".join(names)}.')
+
+
+def _refuse_misspelt_keys(config: ConfigDict) -> None:
+  """A config file may add keys, but not one that is almost one of ours."""
+  our_keys = list(default.get_config())
+  for key in config:
+    if key in our_keys:
+      continue
+    similar = difflib.get_close_matches(key, our_keys, cutoff=0.85)
+    if similar:
+      raise InputError(
+        f'Unknown config key {key!r}. Did you mean {similar[0]}?'
+      )
+
+
+def _number(key: str, value: object, allowed: Range) -> int | float:
+  if isinstance(value, numbers.Real):
+    is_in_range = allowed.at_least <= float(value) < allowed.below
+    if is_in_range and allowed.kind is float:
+      return float(value)
+    if is_in_range and float(value).is_integer():
+      return int(float(value))
+
+  wanted = 'a whole number' if allowed.kind is int else 'a number'
+  wanted += f', at least {allowed.at_least}'
+  if allowed.below < math.inf:
+    wanted += f' and below {allowed.below}'
+  raise InputError(f'{key}={value!r} must be {wanted}.')
+
+
+def _refuse_uneven_split(config: ConfigDict) -> None:
+  k = config.accum_steps
+  if config.accumulation == 'none' or config.memory_limit_mb:
+    k = 1  # `accum_steps` is then ignored.
+  if config.batch_size % (k * jax.device_count()) != 0:
+    raise InputError(
+      f'batch_size={config.batch_size} must be a multiple of accum_steps={k} '
+      f'times the devices, of which there are {jax.device_count()}.'
+    )
+
+
+def _refuse_what_is_not_json(key: str, value: object) -> None:
+  """A run is resumed and loaded from config.json, so that must hold it all."""
+  try:
+    to_json(value)
+  except (TypeError, ValueError) as error:
+    raise InputError(
+      f'config.{key} cannot be stored in config.json. Use finite numbers, '
+      'strings, booleans, None, and lists or dicts of those. For an array, use '
+      '.tolist(); for a function or a dtype, its name.'
+    ) from error

@@ -1,97 +1,190 @@
 """What an update needs in memory on one device, by the compiler's estimate."""
 
-from functools import cache, partial
-from pathlib import Path
-from typing import Any
+import math
+from typing import Any, cast
 
 from flax import nnx
 import jax
-import psutil
+from ml_collections import ConfigDict
+import optax
 
-import input_pipeline
-from support import InputError, nbytes
+from support import InputError, memory, trees
+from support.types import Batch, PyTree, Sizes, Switch
+
+# The sizes are the same, and they come sooner, without the last optimizations.
+_QUICKLY: dict[str, Any] = {'xla_backend_optimization_level': 0}
 
 
-class Sizes:
-  """Sizes the updates of one model, under any of train.py's strategies."""
+class Estimator:
+  """Sizes one model's updates, under any strategy and k. It runs nothing."""
 
   def __init__(
-    self, config: Any, model: Any, tx: Any, strategies: Any, split: Any
+    self,
+    switch: Switch,
+    model: nnx.Module,
+    tx: optax.GradientTransformation,
+    example: Batch,
+    batch_size: int,
   ) -> None:
-    self.config, self.strategies, self._tx = config, cache(strategies), tx
-    self._model, self.of = model, cache(self._of)
-    free = psutil.virtual_memory().available
-    for cap in Path('/sys/fs/cgroup').glob('memory.max'):  # A container's.
-      free = min(free, float(cap.read_text().replace('max', 'inf')))
-    device = jax.local_devices()[0].memory_stats() or {'bytes_limit': free}
-    self.room = config.memory_limit_mb * 2**20 or device['bytes_limit']
-    example = nbytes(next(input_pipeline.batches(split, 1)))
-    if 3 * config.batch_size * example > free:  # It is copied twice.
-      raise InputError(f'batch_size={config.batch_size} is too large to hold.')
-    self.batch = next(input_pipeline.batches(split, config.batch_size))
-    weights, state = nnx.state(self._model, nnx.Param, ...)
-    self.held = {
-      'params': nbytes(weights),
-      'model_state': nbytes(state),
-      'optimizer_state': nbytes(jax.eval_shape(tx.init, weights)),
-    }
-    self.accumulator = sum(4 * x.size for x in jax.tree.leaves(weights))
+    self._switch = switch
+    self._model = nnx.eval_shape(lambda model: model, model)  # Only shapes.
+    self._tx = tx
+    self._example = example
+    self._batch_size = batch_size
+    self._known: dict[tuple[str, int], Sizes] = {}
 
-  def choose_k(self) -> int:
-    """Returns `accum_steps` or, under a limit, the smallest k that fits it."""
-    name, limit = self.config.accumulation, self.config.memory_limit_mb
-    if not limit or name not in self.strategies(self._tx, 1):
-      return self.config.accum_steps
-    rows = 1 if name == 'none' else self.config.batch_size // jax.device_count()
-    held = sum(self.held.values())
-    ks = [k for k in range(1, rows + 1) if rows % k == 0 and held < self.room]
-    for k in ks:
-      if self.of(name, k)['peak'] <= self.room:
-        return k
-    floor = min((self.of(name, k)['peak'] for k in ks[::-1]), default=held)
-    raise InputError(
-      f'No k fits memory_limit_mb={limit:g}: an update needs at '
-      f'least {floor / 2**20 + 0.005:.2f} MiB.'
+    self._superbatch_bytes = batch_size * trees.nbytes(example)
+    # The host copies a superbatch twice on its way to the device.
+    if 3 * self._superbatch_bytes > memory.free_on_host():
+      raise InputError(f'batch_size={batch_size} is too large to hold.')
+
+    weights = nnx.state(model, nnx.Param)
+    self._accumulator = jax.eval_shape(
+      lambda weights: optax.tree.zeros_like(weights, float), weights
     )
+    self._weight_bytes = trees.nbytes(weights)
+    self._state_bytes = trees.nbytes(nnx.state(model, nnx.Not(nnx.Param)))
+    self._optimizer_bytes = trees.nbytes(jax.eval_shape(tx.init, weights))
 
-  def require_room(self, name: str, k: int) -> None:
-    """Raises unless a replay fits. We guess that it needs twice the peak."""
-    if jax.process_count() > 1 or not 2 * self.of(name, k)['peak'] < self.room:
-      raise MemoryError('it needs one host, and memory to spare.')
+  def held_bytes(self, k: int) -> int:
+    """Returns what exists throughout an update, even between its passes."""
+    held = self._weight_bytes + self._state_bytes + self._optimizer_bytes
+    held += self._superbatch_bytes
+    if k > 1:
+      held += trees.nbytes(self._accumulator)
+    return held
 
-  def _of(self, name: str, k: int) -> dict[str, int]:
-    model, batch = self._model, input_pipeline.cut(self.batch, k)
-    update, tx = self.strategies(self._tx, k)[name]
-    optimizer = nnx.eval_shape(lambda: nnx.Optimizer(model, tx, wrt=nnx.Param))
-    graphdef, state = nnx.split((model, optimizer))
-    trace = jax.make_jaxpr(lambda x: update(*nnx.merge(graphdef, x), batch))
-    calls = {x.params.get('jaxpr'): x for x in trace(state).eqns}  # No repeats.
-    working = [_working_memory(call) for body, call in calls.items() if body]
-    parts = dict(self.held, accumulator=self.accumulator, batch=nbytes(batch))
-    if len(working) > 1:
-      parts['batch'] //= k
-    elif k > 1:  # A scan keeps its accumulator in its working memory.
-      working[0] -= self.accumulator
+  def sizes(self, accumulation: str, k: int) -> Sizes:
+    """Returns the peak and its parts. It compiles each update only once."""
+    if (accumulation, k) not in self._known:
+      self._known[accumulation, k] = self._estimate(accumulation, k)
+    return self._known[accumulation, k]
+
+  def _estimate(self, accumulation: str, k: int) -> Sizes:
+    calls = self._lower(accumulation, k)
+    accumulator_bytes = trees.nbytes(self._accumulator)
+    batch_bytes = self._superbatch_bytes
+    already_counted = 0
+    if accumulation in ('multisteps', 'loop'):
+      batch_bytes //= k  # A call gets one micro-batch.
+    elif k > 1:
+      already_counted = accumulator_bytes  # It is in a scan's working memory.
     else:
-      parts['accumulator'] = 0
-    rest = sum(parts.values())
-    return parts | {
-      'temporaries': max(working),
-      'peak': rest + max(working),
-      'micro_step_peak': rest + working[0],
-    }
+      accumulator_bytes = 0
+
+    sizes = Sizes(
+      params=self._weight_bytes,
+      model_state=self._state_bytes,
+      optimizer_state=self._optimizer_bytes,
+      accumulator=accumulator_bytes,
+      batch=batch_bytes,
+      temporaries=None,
+      peak=None,
+      micro_step_peak=None,
+    )
+    temporaries = []
+    for call in calls:
+      working_bytes = _working_bytes(call)
+      if working_bytes is None:
+        return sizes
+      temporaries.append(working_bytes - already_counted)
+
+    sizes['temporaries'] = max(temporaries)
+    sizes['peak'] = held_in(sizes) + max(temporaries)
+    sizes['micro_step_peak'] = held_in(sizes) + temporaries[0]
+    return sizes
+
+  def _lower(self, accumulation: str, k: int) -> list[jax.stages.Lowered]:
+    """Readies an update's jitted functions, for the arguments that it gives."""
+    strategy = self._switch(accumulation, self._tx, k)
+    model = self._model
+    optimizer = nnx.eval_shape(
+      lambda model: nnx.Optimizer(model, strategy.tx, wrt=nnx.Param), model
+    )
+    rows = self._batch_size // k
+    # `nnx.jit` has the same `lower` as `jax.jit`.
+    compiled = cast(list[jax.stages.Wrapped], strategy.compiled)
+
+    if accumulation == 'multisteps':
+      (turn,) = compiled
+      count = jax.ShapeDtypeStruct((), jax.numpy.result_type(float))
+      return [turn.lower(model, optimizer, self._batch(rows), count)]
+
+    if accumulation == 'loop':
+      turn, end = compiled
+      counts = jax.ShapeDtypeStruct((k,), 'int32')
+      return [
+        turn.lower(model, self._accumulator, self._batch(rows)),
+        end.lower(model, optimizer, self._accumulator, counts),
+      ]
+
+    (scan,) = compiled
+    return [scan.lower(model, optimizer, self._batch(k, rows))]
+
+  def _batch(self, *leading_axes: int) -> PyTree:
+    """Returns the shapes of a batch that has so many examples."""
+
+    def resize(array: jax.Array) -> jax.ShapeDtypeStruct:
+      return jax.ShapeDtypeStruct(leading_axes + array.shape[1:], array.dtype)
+
+    return jax.tree.map(resize, self._example)
 
 
-def _working_memory(call: Any) -> Any:
-  """Returns what one compiled call needs beside its arguments."""
-  donated = [i for i, x in enumerate(call.params['donated_invars']) if x]
-  step = jax.jit(
-    partial(call.primitive.bind, **call.params), donate_argnums=donated
-  ).lower(
-    *(jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in call.invars)
+def held_in(sizes: Sizes) -> int:
+  """Returns the part of a peak that isn't temporary."""
+  return (
+    sizes['params']
+    + sizes['model_state']
+    + sizes['optimizer_state']
+    + sizes['accumulator']
+    + sizes['batch']
   )
+
+
+def _working_bytes(call: jax.stages.Lowered) -> int | None:
+  """Returns what one call needs beside its arguments, if the compiler says."""
   try:
-    x = step.compile({'xla_backend_optimization_level': 0}).memory_analysis()
-  except jax.errors.JaxRuntimeError:  # A TPU refuses a call that won't fit.
-    return float('nan')
-  return x.temp_size_in_bytes + x.output_size_in_bytes - x.alias_size_in_bytes
+    analysis = call.compile(_QUICKLY).memory_analysis()
+  except jax.errors.JaxRuntimeError as error:
+    if memory.is_out_of_memory(error):  # A TPU refuses a call that won't fit.
+      return None
+    raise
+  if analysis is None:
+    return None
+
+  # A result that overwrites a donated argument is an *alias*, and is free.
+  new_results = analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+  return analysis.temp_size_in_bytes + new_results
+
+
+def possible_ks(batch_size: int) -> list[int]:
+  """Returns each k that gives all devices equal shares of a micro-batch."""
+  rows_per_device = batch_size // jax.device_count()
+  return [k for k in range(1, rows_per_device + 1) if rows_per_device % k == 0]
+
+
+def choose_k(config: ConfigDict, estimator: Estimator) -> int:
+  """Returns `accum_steps` or, under a limit, the smallest k that fits it."""
+  if not config.memory_limit_mb:
+    return 1 if config.accumulation == 'none' else config.accum_steps
+
+  ks = [1] if config.accumulation == 'none' else possible_ks(config.batch_size)
+  peaks = []
+  for k in ks:
+    peak = estimator.sizes(config.accumulation, k)['peak']
+    if peak is None:
+      continue
+    if peak <= config.memory_limit_mb * memory.MIB:
+      return k
+    peaks.append(peak)
+
+  if not peaks:
+    raise InputError(
+      'The compiler gives no estimate for any k, so memory_limit_mb cannot '
+      'choose one. Leave it out, and set accum_steps.'
+    )
+  least_mib = math.ceil(100 * min(peaks) / memory.MIB) / 100  # Rounded up.
+  raise InputError(
+    f'No k fits memory_limit_mb={config.memory_limit_mb:g}: an update needs at '
+    f'least {least_mib:.2f} MiB.'
+  )

@@ -1,27 +1,32 @@
-"""The workdir's files: the lock, the logs, earlier runs, and what resumes."""
+"""The workdir: its lock, the files that describe a run, and earlier runs."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 import contextlib
 import errno
+import itertools
 import json
 from pathlib import Path
-from typing import Any
-import zlib
+import tempfile
+from typing import NamedTuple
 
 import filelock
-from flax import nnx
+from ml_collections import ConfigDict
 
-from support import checkpoints, InputError, named, say, settings, write
+from support import (
+  checkpoints,
+  console,
+  events,
+  files,
+  hosts,
+  InputError,
+  settings,
+)
+from support.types import DataInfo, Folder, NamedArrays
 
-try:  # Its usual writer has a thread, whose death on a full disk hangs the run.
-  from tensorboardX import event_file_writer as events
-except ImportError:
-  events = None
-
-_EVENTS = 'events.out.tfevents.*.gradaccum'
-_LOGS = {'metrics': 'updates', 'trace': 'update'}  # And their counters.
-# Checkpoints move first, so that a run half moved can't be resumed.
-_RUN_FILES = (
+_FORMAT_VERSION = 1
+# What a run of any release may have written. The checkpoints come first, so
+# that a run which was only half moved aside can't be resumed.
+_RUN_FILES = [
   'checkpoints',
   'config.json',
   'run.json',
@@ -33,161 +38,122 @@ _RUN_FILES = (
   'trace.png',
   'memory.png',
   'rewound.txt',
-  _EVENTS,
-)
+  events.FILE_PATTERN,
+]
+# How a mount says that it has no locks.
+_NO_LOCKS = errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS
+
+
+class StoredRun(NamedTuple):
+  config: ConfigDict
+  data: DataInfo
+  arrays: NamedArrays  # Of its newest checkpoint.
 
 
 @contextlib.contextmanager
-def lock(workdir: Any) -> Iterator[Path]:
-  """Creates the workdir and holds it. Names it if the disk then fails."""
-  if not str(workdir) or '://' in str(workdir):
-    raise InputError(f'The workdir {workdir!r} must be a local folder.')
-  path = Path(workdir).expanduser()
-  held = filelock.FileLock(path / '.gradaccum.lock', 0, fallback_to_soft=False)
+def use(workdir: Folder) -> Iterator[Path]:
+  """Creates the workdir, and keeps other runs out of it during the block."""
   try:
-    try:
-      held.acquire()
-    except OSError as error:
-      if error.errno not in (errno.ENOLCK, errno.ENOTSUP, errno.ENOSYS):
-        raise
-      say(f"{path} can't be locked, so nothing keeps a second run out of it.")
-    yield path
+    with contextlib.ExitStack() as at_exit:
+      if not hosts.is_first():  # Only the first host's files are kept.
+        workdir = at_exit.enter_context(tempfile.TemporaryDirectory())
+      with hosts.fail_together():
+        path = _local_path(workdir)
+        lock = _acquire_lock(path)
+        at_exit.callback(lock.release)
+      yield path
+  except OSError as error:
+    raise InputError(
+      f'Cannot write to {workdir}: {error}\nOnce that is mended, resume=True '
+      'goes on from the last checkpoint.'
+    ) from error
+
+
+def _local_path(workdir: Folder) -> Path:
+  if not str(workdir) or '://' in str(workdir):
+    raise InputError(f"The workdir '{workdir}' must be a local folder.")
+  return files.expand(workdir)
+
+
+def _acquire_lock(path: Path) -> filelock.BaseFileLock:
+  """Locks the folder, which it creates if need be."""
+  lock = filelock.FileLock(
+    path / '.gradaccum.lock', timeout=0, fallback_to_soft=False
+  )
+  try:
+    lock.acquire()
   except filelock.Timeout as error:
     raise InputError(f'Another run is using the workdir {path}.') from error
   except OSError as error:
-    raise InputError(
-      f'Cannot write to {path}: {error}\nOnce that is mended, '
-      'resume=True goes on from the last checkpoint.'
-    ) from error
-  finally:
-    held.release()
+    if error.errno not in _NO_LOCKS:
+      raise
+    console.say(
+      f"{path} can't be locked, so nothing keeps a second run out of it."
+    )
+  return lock
 
 
-def move_aside(path: Path, patterns: tuple) -> None:
+def start_anew(path: Path, data: DataInfo) -> None:
+  """Moves any earlier run aside, and writes run.json."""
+  move_aside(path, _RUN_FILES)
+  description = {
+    'format_version': _FORMAT_VERSION,
+    'data_checksum': data.checksum,
+    'image_shape': data.image_shape,
+    'num_classes': data.num_classes,
+  }
+  files.write_json(path / 'run.json', description)
+
+
+def move_aside(path: Path, patterns: Sequence[str]) -> None:
   """Moves the matching files to the first free one of run_1, run_2, ..."""
-  if files := [file for pattern in patterns for file in path.glob(pattern)]:
-    folders = (path / f'run_{i}' for i in range(1, 10**9))
-    (folder := next(x for x in folders if not x.exists())).mkdir()
-    for file in files:
-      file.rename(folder / file.name)
-    say(f'Moved the earlier run to {folder}')
+  matches: list[Path] = []
+  for pattern in patterns:
+    matches.extend(path.glob(pattern))
+  if not matches:
+    return
+
+  for number in itertools.count(1):
+    folder = path / f'run_{number}'
+    if not folder.exists():
+      break
+  folder.mkdir()
+  for match in matches:
+    match.rename(folder / match.name)
+  console.say(f'Moved the earlier run to {folder}')
 
 
-def prepare(
-  path: Path, config: Any, splits: tuple, shapes: dict, state: tuple
-) -> dict:
-  """Restores the run that is there and returns its arrays, or moves it away."""
-  data = (x.tobytes() for split in splits for x in vars(split).values())
-  checksum, arrays = zlib.crc32(b''.join(data)), {}
-  if config.resume and checkpoints.finished(path):
-    # These keys leave the weights as they are. Data is compared by content.
-    free = {
-      'accumulation',
-      'memory_limit_mb',
-      'max_updates',
-      'trace_every',
-      'resume',
-      'dataset',
-      config.schedule == 'constant' and 'num_epochs',
-      not nnx.state(state[0], nnx.BatchStat) and 'accum_steps',
-    }
-    stored, _, stored_checksum, arrays = read(path)
-    old, new = json.loads(
-      json.dumps([stored.to_dict(), config.to_dict()], default=str)
-    )
-    changes = [
-      f'{key} (was {old.get(key)}, now {x})'
-      for key, x in new.items()
-      if key not in free and old.get(key) != x
-    ]
-    if changes or checksum != stored_checksum:
-      raise InputError(
-        f'Cannot resume {path}: the result would change with '
-        f'{", ".join(changes) or "this dataset"}.'
-      )
-    checkpoints.put_back(arrays, *state)
-    arrays.setdefault('epoch.metrics.count', arrays.get('epoch.examples', 0.0))
-  else:
-    move_aside(path, _RUN_FILES)
-    write(
-      path / 'run.json',
-      {'format_version': 1, 'data_checksum': checksum, **shapes},
-    )
-  write(path / 'config.json', config.to_dict())
-  return arrays
+def read(workdir: Folder) -> StoredRun:
+  """Returns the run that a workdir holds. It changes nothing there."""
+  path = files.expand(workdir)
+  saved = checkpoints.finished(path)
+  if not saved:
+    raise InputError(f'{path} has no checkpoint.')
 
-
-def read(workdir: Any) -> tuple:
-  """Returns a run's config, its data's shapes and checksum, and its arrays."""
-  path = Path(workdir).expanduser()
-  try:
-    newest = checkpoints.finished(path)[-1]
-    run, config = (
-      json.loads((path / name).read_bytes())
-      for name in ('run.json', 'config.json')
-    )
-    if (version := run.pop('format_version')) > 1:
+  with _reading(path / 'run.json') as description:
+    version = description['format_version']
+    if version > _FORMAT_VERSION:
       raise ValueError(f'format version {version} needs a newer gradaccum')
-    checksum, _ = run.pop('data_checksum'), run.pop('own_model', None)
-  except (OSError, ValueError, LookupError, TypeError) as error:
-    raise InputError(
-      f'{path} has no checkpoint, or its run.json or config.json'
-      f' is unreadable: {error}'
-    ) from error
-  return settings.with_defaults(config), run, checksum, checkpoints.load(newest)
+    data = DataInfo(
+      # The first releases knew only MNIST, and stored no shapes.
+      image_shape=tuple(description.get('image_shape', (28, 28, 1))),
+      num_classes=description.get('num_classes', 10),
+      checksum=description['data_checksum'],
+    )
+  with _reading(path / 'config.json') as stored_config:
+    config = settings.with_defaults(stored_config)
+  return StoredRun(config, data, checkpoints.load(saved[-1]))
 
 
-def read_log(path: Path, name: str) -> Iterator[tuple[bytes, dict[str, Any]]]:
-  """Yields a log's lines, each with its fields, or none if it is a user's."""
-  for file in path.glob(f'{name}.jsonl'):
-    for text in file.read_bytes().splitlines(keepends=True):
-      fields = {}
-      with contextlib.suppress(ValueError, TypeError):
-        fields = dict(json.loads(text))
-      yield text, fields if {_LOGS[name], 'examples_seen'} <= {*fields} else {}
-
-
-class Logs:
-  """metrics.jsonl and trace.jsonl, and the same figures for TensorBoard."""
-
-  def __init__(self, path: Path, updates: int, at_exit: Callable) -> None:
-    self._path, prefix = path, f'{path.absolute()}/events'
-    for file in path.glob(_EVENTS):  # They start over, so that none is doubled.
-      file.unlink()
-    self._events = events and events.EventsWriter(prefix, '.gradaccum')
-    if self._events:
-      at_exit(self._events.close)
-    for name, counter in _LOGS.items():
-      kept = []  # Lines that are torn, or that the run will repeat, go aside.
-      for text, fields in read_log(path, name):
-        torn = not fields and text[:1] == b'{' and text[-1:] != b'\n'
-        text = text.removesuffix(b'\n') + b'\n'
-        if torn or fields.get(counter, 0) > updates:
-          with (path / 'rewound.txt').open('ab') as aside:
-            aside.write(text)
-        else:
-          kept.append(text)
-          self._mirror(name, fields)
-      write(path / f'{name}.jsonl', b''.join(kept))
-
-  def add(self, name: str, fields: dict[str, Any]) -> None:
-    text = json.dumps(fields, default=lambda array: array.tolist())
-    fields = json.loads(text, parse_constant=lambda _: None)  # NaN is no JSON.
-    with (self._path / f'{name}.jsonl').open('ab') as file:
-      file.write(f'{json.dumps(fields)}\n'.encode())
-    self._mirror(name, fields)
-
-  def _mirror(self, name: str, fields: dict[str, Any]) -> None:
-    if self._events and fields:
-      values = [
-        {'tag': 'trace/' * (name == 'trace') + tag, 'simple_value': x}
-        for tag, x in named(fields).items()
-        if not isinstance(x, str)
-      ]
-      self._events.write_event(
-        events.event_pb2.Event(
-          step=int(fields['examples_seen']), summary={'value': values}
-        )
-      )
-      if name == 'metrics':
-        self._events.flush()
+@contextlib.contextmanager
+def _reading(file: Path) -> Iterator[dict[str, files.Json]]:
+  """Yields a file's JSON object. Names the file if the block then fails."""
+  try:
+    contents = json.loads(file.read_bytes())
+    if not isinstance(contents, dict):
+      raise ValueError('it must hold a JSON object, in {braces}')
+    yield contents
+  except KeyError as error:
+    raise InputError(f'{file} is unreadable: it lacks {error}.') from error
+  except (OSError, ValueError, TypeError) as error:
+    raise InputError(f'{file} is unreadable: {error}.') from error

@@ -12,6 +12,7 @@ import pytest
 from pytest import approx
 
 from helpers import ALL
+from helpers import estimator
 from helpers import fork
 from helpers import gradients
 from helpers import linear_loss
@@ -22,7 +23,7 @@ from helpers import Steps
 from helpers import Weight
 import input_pipeline
 import models
-from support import runs, sizes
+from support import scores
 import train
 
 SGD, STILL = optax.sgd(1.0), optax.sgd(0.0)
@@ -120,15 +121,15 @@ def test_logged_loss(name):
   steps = Steps(name, linear_loss, SGD, 4, Weight(1.0))
   records = steps(gradients([1, 2, 3, 6]))
   rows = [jax.tree.map(lambda x, i=i: x[i], records) for i in range(steps.k)]
-  assert runs.means(rows) == {'loss': 3}
+  assert scores.average(rows) == {'loss': 3}
 
 
 @splitting
 def test_logged_norms(name):
   steps = Steps(name, linear_loss, SGD, 2, Weight([0.0] * 2))
   records = steps(gradients([[3, 4], [-3, 4]]))
-  assert records['grad_norm'].tolist() == [5, 5]
-  assert records['accum_norm'].tolist() == [5, 2 * 4]  # Of the sum of two.
+  assert records['observed'].grad_norm.tolist() == [5, 5]
+  assert records['observed'].accumulator_norm.tolist() == [5, 2 * 4]  # A sum.
 
 
 class Dropped(nnx.Module):
@@ -197,15 +198,9 @@ def test_temporaries_stay_flat(name):
   model, found = nnx.Linear(32, 32, rngs=nnx.Rngs(0)), []
   split = input_pipeline.Split(np.zeros((1, 32), 'f'), np.zeros(1))
   for k in 2, 8, 32:
-    found.append(
-      sizes.Sizes(
-        make_config(batch_size=k * 256),
-        model,
-        SGD,
-        fork(loss_fn=deep_loss).strategies,
-        split,
-      ).of(name, k)['temporaries']
-    )
+    switch = fork(loss_fn=deep_loss).switch
+    sizes = estimator(switch, model, SGD, k * 256, split).sizes(name, k)
+    found.append(sizes['temporaries'])
   assert found[1:] == approx([found[0]] * 2, rel=0.02)
 
 

@@ -1,4 +1,4 @@
-"""Puts the example on the path, wherever it was copied, and shares fixtures."""
+"""Puts the example on the path, and shares fixtures."""
 
 import os
 import pathlib
@@ -19,7 +19,7 @@ import train
 
 # The slow checks clone and install the whole project.
 collect_ignore = [] if (helpers.ROOT / '.git').exists() else ['slow']
-if not (helpers.ROOT / 'gradaccum').exists():
+if not (helpers.ROOT / 'gradaccum').exists():  # The example stands alone.
   collect_ignore = ['slow', 'toolkit']
 
 # `make test` asks the compiler to hurry. In these versions it can hurry more.

@@ -12,6 +12,7 @@ import helpers
 import input_pipeline
 import models
 from support import InputError, settings
+import tracing
 import train
 
 SGD = optax.sgd(0.05)
@@ -45,6 +46,16 @@ def measure():
     .as_text()
   )
   result['rows'] = re.findall(r'f32\[(\d+),16\]\S* (?:dot|fusion)\(', text)
+
+  def activations(score):
+    reading = tracing.passes(score, model, batch, held=0).memory
+    return reading['bytes_after_forward']
+
+  result['shared_activations'] = activations(train.score)
+  input_pipeline.over_devices = lambda batch: batch
+  result['all_activations'] = activations(lambda *args: train.score(*args))
+  input_pipeline.over_devices = share
+
   train.create_model = helpers.small_model
   train.train_and_evaluate(
     helpers.make_config(max_updates=2, accumulation='loop'), sys.argv[1]
@@ -68,11 +79,13 @@ def seen(tmp_path_factory):
     PYTHONPATH=str(helpers.ROOT),
   ).stdout
   trace = helpers.lines(path / 'trace.jsonl')
-  return json.loads(out.splitlines()[-1]) | {'out': out, 'trace': trace}
+  result = json.loads(out.splitlines()[-1])
+  return result | {'out': out, 'trace': trace}
 
 
 def test_a_run_shows_its_tables(seen):
-  assert 'on 4 x cpu' in seen['out'] and "XLA's estimate" in seen['out']
+  assert 'on 4 x cpu' in seen['out']
+  assert "XLA's estimate" in seen['out']
   assert seen['trace'][3]['difference'] < 1e-6
 
 
@@ -82,7 +95,12 @@ def test_updates_equal_one_devices(seen):
 
 
 def test_each_device_takes_a_share_of_every_micro_batch(seen):
-  assert '2' in seen['rows'] and '8' not in seen['rows']
+  assert '2' in seen['rows']
+  assert '8' not in seen['rows']
+
+
+def test_the_first_tables_memory_is_one_devices(seen):
+  assert seen['shared_activations'] < 0.3 * seen['all_activations']
 
 
 def test_sizes_that_do_not_divide_are_refused(seen):

@@ -125,8 +125,13 @@ def test_the_records_tell_the_truth(name):
     )
     so_far = so_far + g.astype(float)
     assert records['count'][i] == own.sum()
-    for field, x in ('grad_norm', g.astype(float)), ('accum_norm', so_far):
-      assert records[field][i] == pytest.approx(np.linalg.norm(x), rel=1e-4)
+    observed = records['observed']
+    assert observed.grad_norm[i] == pytest.approx(
+      np.linalg.norm(g.astype(float)), rel=1e-4
+    )
+    assert observed.accumulator_norm[i] == pytest.approx(
+      np.linalg.norm(so_far), rel=1e-4
+    )
 
 
 def test_stock_convolutions_train_as_ours_do(monkeypatch):

@@ -5,6 +5,7 @@ import re
 from clu import metrics
 import flax
 from flax import nnx
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -17,36 +18,41 @@ from helpers import gap
 from helpers import lines
 from helpers import make_config
 import input_pipeline
-from support import InputError, runs
+from support import InputError, scores
 import train
 
 pytestmark = pytest.mark.usefixtures('tiny_sample')
-# As a reader would edit the three files, to predict each image's ink.
-REGRESSION = {
-  'input_pipeline.py': {
-    'y.astype(np.int32)) for': 'x.mean((1, 2), "f") / 50) for'
-  },
-  'models.py': {
-    '(width, num_classes, rngs': '(width, 1, rngs',
-    'width: int = 2048': 'width: int = 16',
-  },
-  'train.py': {
-    'optax.softmax_cross_entropy_with_integer_labels(logits, labels)': '(logits[:, 0] - labels)**2',
+# As a reader would edit the files, to predict the log of each image's ink.
+# Padding with zeros would give that loss a NaN.
+REGRESSION = [
+  (
+    'input_pipeline.py',
+    'labels.astype(np.int32))',
+    'images.mean((1, 2, 3), "f") / 12)',
+  ),
+  ('models.py', '(width, num_classes, rngs', '(width, 1, rngs'),
+  ('models.py', 'width: int = 2048', 'width: int = 16'),
+  (
+    'train.py',
+    'optax.softmax_cross_entropy_with_integer_labels(logits, labels)',
+    '(logits[:, 0] - jnp.log(labels))**2',
+  ),
+  (
+    'train.py',
     'metrics.Accuracy.from_model_output(\n'
-    '      logits=logits, labels=labels, mask=mask)': "{'error': (losses**0.5).sum(where=mask)}",
-    "  # record['largest']": "  record['largest']",
-  },
-}
+    '    logits=logits, labels=labels, mask=mask\n  )',
+    "{'error': (losses**0.5).sum(where=mask)}",
+  ),
+  ('train.py', "  # record['largest']", "  record['largest']"),
+]
 
 
 def test_a_regression_shows_its_tables_and_resumes(tiny, tmp_path):
   helpers.copy_example(tmp_path, tiny)
-  for name, edits in REGRESSION.items():
+  for name, old, new in REGRESSION:
     text = (tmp_path / name).read_text()
-    for old, new in edits.items():
-      assert text.count(old) == 1, old
-      text = text.replace(old, new)
-    (tmp_path / name).write_text(text)
+    assert text.count(old) == 1, old
+    (tmp_path / name).write_text(text.replace(old, new))
   config = make_config(model='mlp', learning_rate=0.005, num_epochs=4)
   out = helpers.python(
     '-W',
@@ -61,14 +67,17 @@ def test_a_regression_shows_its_tables_and_resumes(tiny, tmp_path):
     cwd=tmp_path,
   ).stdout
 
-  assert 'one weight, dense2.bias[0]' in out and 'explain' not in out
-  assert out.count("XLA's estimate") == 3 and 'Updates so far: 4' in out
+  assert 'one weight, dense2.bias[0]' in out
+  assert 'explain' not in out
+  assert out.count("XLA's estimate") == 3
+  assert 'Updates so far: 4' in out
   broken, unbroken = tmp_path / 'broken', tmp_path / 'unbroken'
   assert helpers.repeatable_logs(broken) == helpers.repeatable_logs(unbroken)
   first, *_, last = lines(broken / 'metrics.jsonl')
   assert last['train_error'] < first['train_error'] / 2
   row = lines(broken / 'trace.jsonl')[3]
-  assert row['difference'] < 1e-6 and row['largest'] > 0
+  assert row['difference'] < 1e-6
+  assert row['largest'] > 0
 
 
 def create_model(config, image_shape, num_classes):
@@ -121,7 +130,7 @@ def test_a_new_key_has_a_default_and_is_compared(
   old = make_config(max_updates=1, trace_every=0, resume=True)
   train.train_and_evaluate(old, tmp_path)
   defaults = default.get_config()
-  defaults.update(widths=(1, 2), dtype=jnp.bfloat16)
+  defaults.update(widths=(1, 2), dtype='bfloat16')
   changed = make_config(resume=True, widths=(3,))
   monkeypatch.setattr(default, 'get_config', lambda: defaults)
   with pytest.raises(InputError, match=r'with widths \(was \[1, 2\], now \[3'):
@@ -148,7 +157,7 @@ def test_metrics_of_every_kind_are_kept():
       },
     }
 
-  assert runs.means([record([1]), record([3, 5, 7])]) == approx(
+  assert scores.average([record([1]), record([3, 5, 7])]) == approx(
     {'loss': 4, 'twice': 8, 'clu.mean': 4, 'clu.square': 21}
   )
 
@@ -168,8 +177,8 @@ def test_a_mistake_in_a_step_shows_in_the_table(tmp_path, capsys, name):
 
 def test_multisteps_refuses_a_count_that_is_not_the_masks(tmp_path):
   def pixels(model, batch):
-    loss, count, scores = train.loss_fn(model, batch)
-    return loss, 784 * count, scores
+    loss, count, sums = train.loss_fn(model, batch)
+    return loss, 784 * count, sums
 
   with pytest.raises(InputError, match='must count as `loss_fn` does'):
     first_update(tmp_path, 'multisteps', loss_fn=pixels)
@@ -209,8 +218,8 @@ def test_a_mean_loss_is_not_put_down_to_dropout_that_is_off(tmp_path, capsys):
     return model
 
   def mean(model, batch):
-    loss, count, scores = loss_fn(model, batch)
-    return loss / count, count, scores
+    loss, count, sums = loss_fn(model, batch)
+    return loss / count, count, sums
 
   first_update(tmp_path, create_model=idle, loss_fn=mean)
   assert 'explain that: a mistake' in capsys.readouterr().out
@@ -231,3 +240,64 @@ def test_bfloat16_logits_and_a_bare_array(tmp_path):
   assert first_update(tmp_path, create_model=Coarse)['difference'] < 0.02
   model = helpers.fork(create_model=Coarse).load_model(tmp_path)
   assert gap(model.table, Coarse().table) == 0 < gap(model, Coarse())
+
+
+class Attention(nnx.Module):
+  """Its smallest array, by name, is the key's bias, whose gradient is 0."""
+
+  def __init__(self, *_, **__):
+    rngs = nnx.Rngs(0)
+    self.embed = nnx.Linear(28, 8, rngs=rngs)
+    self.attention = nnx.MultiHeadAttention(2, 8, decode=False, rngs=rngs)
+    self.head = nnx.Linear(8, 10, rngs=rngs)
+
+  def __call__(self, x, *_):
+    return self.head(self.attention(self.embed(x[..., 0])).mean(1))
+
+
+def test_the_table_watches_a_weight_that_moves(tmp_path):
+  row = first_update(tmp_path, create_model=Attention)
+  assert row['watched'] == 'attention.out.bias[3]'
+  assert abs(row['watched_mean']) > 1e-3
+  assert row['watched_mean'] == approx(
+    row['whole_batch']['watched_grad'], rel=1e-4
+  )
+
+
+def test_a_model_that_writes_its_weights_is_never_saved(tmp_path):
+  with pytest.raises(InputError, match='writes the weight linear.kernel'):
+    first_update(
+      tmp_path,
+      create_model=lambda *_, **__: helpers.Normalising(784, 10),
+      loss_fn=loss_fn,
+    )
+  assert not helpers.newest(tmp_path)
+
+
+@pytest.mark.parametrize('name', ['scan', 'multisteps'])
+@pytest.mark.parametrize(
+  'spoil, seen',
+  [
+    (lambda loss: loss * jnp.nan, 'the loss is nan'),
+    (
+      lambda loss: jnp.sqrt(loss * 0),
+      r'the loss is finite \(0\), but .* gradient is nan',
+    ),
+  ],
+)
+def test_a_nan_is_described_and_not_blamed_on_the_rate(
+  tmp_path, name, spoil, seen
+):
+  def spoilt(model, batch):
+    loss, count, sums = train.loss_fn(model, batch)
+    is_chosen = (batch['key'] == chosen_key[None]).all(1).any()
+    return jax.lax.cond(is_chosen, spoil, lambda loss: loss, loss), count, sums
+
+  first_batch = next(
+    input_pipeline.superbatches(input_pipeline.load('sample')[0], 16, 0, 0)
+  )
+  chosen_key = first_batch['key'][9]
+  where = 'update 1, micro-step 3 of 4, whose count is 4'
+  with pytest.raises(FloatingPointError, match=f'{where}, {seen}') as error:
+    first_update(tmp_path, name, loss_fn=spoilt)
+  assert 'learning_rate' not in str(error.value)

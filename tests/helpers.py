@@ -23,7 +23,7 @@ import pytest
 from configs import default
 import input_pipeline
 import models
-from support import checkpoints
+from support import arrays, checkpoints, sizes
 
 ROOT = pathlib.Path(__file__).parents[1]
 SPLITTING = ['loop', 'multisteps', 'scan']
@@ -90,8 +90,6 @@ def gap(a, b):
 
 
 def page(name):
-  if not (ROOT / name).exists():
-    pytest.skip(f'{name} was not copied')
   return (ROOT / name).read_text()
 
 
@@ -115,6 +113,34 @@ class Weight(nnx.Module):
 
   def __init__(self, value=0.0, dtype=jnp.float32):
     self.w = nnx.Param(jnp.array(value, dtype))
+
+
+class Normalising(nnx.Module):
+  """Writes its kernel in the forward pass, as `nnx.WeightNorm` does."""
+
+  def __init__(self, inputs, outputs):
+    large = nnx.initializers.normal(3.0)
+    self.linear = nnx.Linear(
+      inputs, outputs, kernel_init=large, rngs=nnx.Rngs(0)
+    )
+
+  def __call__(self, x):
+    kernel = self.linear.kernel[...]
+    self.linear.kernel[...] = kernel / jnp.linalg.norm(
+      kernel, axis=0, keepdims=True
+    )
+    return self.linear(x)
+
+
+class MaskedBatchNorm(nnx.Module):
+  """Stock layers, which give 0 / 0 if the mask is all false."""
+
+  def __init__(self):
+    self.linear = nnx.Linear(5, 3, rngs=nnx.Rngs(0))
+    self.norm = nnx.BatchNorm(3, momentum=0.9, rngs=nnx.Rngs(0))
+
+  def __call__(self, x, mask):
+    return self.norm(self.linear(x), mask=mask[:, None])
 
 
 def linear_loss(model, batch):
@@ -143,14 +169,15 @@ def fork(**replaced):
 
 
 @functools.cache
-def _strategies(loss_fn):
-  return fork(loss_fn=loss_fn).strategies
+def _switch(loss_fn):
+  return fork(loss_fn=loss_fn).switch
 
 
 @functools.cache  # The same optimizer again compiles nothing.
 def strategy(name, loss_fn, tx, k):
   """Returns train.py's update and optimizer."""
-  return _strategies(loss_fn)(tx, k)[name]
+  chosen = _switch(loss_fn)(name, tx, k)
+  return chosen.update, chosen.tx
 
 
 class Steps:
@@ -175,7 +202,7 @@ class Steps:
   @property
   def state(self):
     """The arrays that a checkpoint would hold, by name."""
-    return checkpoints.take(self.model, self.optimizer)
+    return arrays.extract(self.model, self.optimizer)
 
 
 def moves(name, tx, k, superbatches, model=None):
@@ -198,6 +225,12 @@ def copy_example(folder, sample):
   return folder
 
 
+def estimator(switch, model, tx, batch_size, split=None):
+  split = split or input_pipeline.load('sample')[0]
+  example = input_pipeline.one_example(split)
+  return sizes.Estimator(switch, model, tx, example, batch_size)
+
+
 def newest(workdir):
   """Returns the update of the newest checkpoint, or 0."""
   return max((int(x.name) for x in checkpoints.finished(workdir)), default=0)
@@ -206,12 +239,16 @@ def newest(workdir):
 def xla_peak(function, *args):
   """XLA's own figure for one call that may overwrite its first argument."""
   program = jax.jit(function, donate_argnums=0, keep_unused=True)
-  sizes = program.lower(*args).compile().memory_analysis()
+  return peak_of(program.lower(*args))
+
+
+def peak_of(lowered):
+  analysis = lowered.compile().memory_analysis()
   return (
-    sizes.argument_size_in_bytes
-    + sizes.temp_size_in_bytes
-    + sizes.output_size_in_bytes
-    - sizes.alias_size_in_bytes
+    analysis.argument_size_in_bytes
+    + analysis.temp_size_in_bytes
+    + analysis.output_size_in_bytes
+    - analysis.alias_size_in_bytes
   )
 
 
@@ -284,10 +321,9 @@ def shell(command, cwd):
 
 def copy_for_flax(repository, flax):
   """Copies the example into a checkout of Flax, as the manual says to."""
-  blocks = code_blocks('docs/reference.md', 'sh')
-  [commands] = [block for block in blocks if 'FLAX' in block]
-  shell(f'FLAX={flax}\n{commands}', repository)
-  return flax / 'examples' / 'gradaccum'
+  example = flax / 'examples' / 'gradaccum'
+  shell(f'make flax-example PYTHON={sys.executable} DEST={example}', repository)
+  return example
 
 
 def overlay(folder):

@@ -15,7 +15,9 @@ import train
 @pytest.mark.parametrize(
   'name', ['plain', pytest.param('lr[0.1]', marks=pytest.mark.slow)]
 )
-@pytest.mark.parametrize('commit', ['43d93a8', '7fe40d1', 'a3c83d0', 'e3f053e'])
+@pytest.mark.parametrize(
+  'commit', ['43d93a8', '7fe40d1', 'a3c83d0', 'e3f053e', '0e4e90c']
+)
 def test_a_workdir_loads_and_resumes_to_the_same_end(
   commit, name, tmp_path, monkeypatch
 ):
@@ -29,7 +31,7 @@ def test_a_workdir_loads_and_resumes_to_the_same_end(
   train.train_and_evaluate(
     stored | {'resume': True, 'max_updates': -1, 'dataset': 'sample'}, path
   )
-  *_, arrays = workdirs.read(path)
+  arrays = workdirs.read(path).arrays
   with np.load(tmp_path / f'{name}.npz') as expected:
     # At an epoch's end, its sums are zero or absent.
     assert set(arrays) == {x for x in expected if not x.startswith('epoch.')}

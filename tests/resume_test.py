@@ -18,7 +18,14 @@ import helpers
 from helpers import gap
 from helpers import make_config
 import input_pipeline
-from support import checkpoints, InputError, say, workdirs
+from support import (
+  checkpoints,
+  console,
+  guards,
+  InputError,
+  logs,
+  workdirs,
+)
 import train
 
 pytestmark = pytest.mark.usefixtures('tiny_sample')
@@ -57,12 +64,12 @@ def test_resuming_equals_an_unbroken_run(copy, unbroken, monkeypatch):
   with (copy / 'trace.jsonl').open('a') as log:
     log.write('{"update": 5, "examples_seen": 60}\n{"update": 5, "mi')
 
-  def interrupted(*args, log=train.tracing.log):
+  def interrupted(*args, check=guards.check_update):
     signal.raise_signal(signal.SIGINT)  # Ctrl-C, as update 5 ends.
-    log(*args)
+    check(*args)
 
   with monkeypatch.context() as patch:
-    patch.setattr(train.tracing, 'log', interrupted)
+    patch.setattr(guards, 'check_update', interrupted)
     with pytest.raises(KeyboardInterrupt):
       resume(copy)
   assert helpers.newest(copy) == 5
@@ -80,7 +87,7 @@ def test_resuming_equals_an_unbroken_run(copy, unbroken, monkeypatch):
 def test_an_ignored_signal_stops_nothing(copy, monkeypatch):
   signal.signal(signal.SIGINT, signal.SIG_IGN)  # As in a background job.
   monkeypatch.setattr(
-    train.tracing, 'log', lambda *_: signal.raise_signal(signal.SIGINT)
+    guards, 'check_update', lambda *_: signal.raise_signal(signal.SIGINT)
   )
   resume(copy)
   assert helpers.newest(copy) == 6
@@ -101,7 +108,7 @@ def refused(path, message, **overrides):
 
 def test_changes_to_the_result_are_refused(copy, monkeypatch):
   refused(copy, r'batch_size \(was 16, now 32\), seed', batch_size=32, seed=1)
-  refused(copy, 'num_epochs', num_epochs=3)
+  refused(copy, 'num_epochs.*schedule=constant', num_epochs=3)
   (copy / 'config.json').write_text(make_config(norm='batch').to_json())
   refused(copy, 'with accum_steps', norm='batch', accum_steps=2)
   refused(copy, 'another model', norm='batch')
@@ -143,16 +150,23 @@ def test_damage_to_any_file_is_harmless_or_named(copy):
 
 
 @pytest.mark.parametrize(
-  'text, message',
-  [('{"format_version": 2}', 'format version 2'), ('{"form', 'unreadable')],
+  'name, text, message',
+  [
+    ('run.json', '{"format_version": 2}', 'format version 2'),
+    ('run.json', '{"format_version": 1}', "lacks 'data_checksum'"),
+    ('run.json', '{"form', 'run.json is unreadable'),
+    ('run.json', '7', 'run.json is unreadable'),
+    ('config.json', '[]', 'config.json is unreadable'),
+    ('config.json', 'null', 'config.json is unreadable'),
+  ],
 )
-def test_unreadable_workdir(copy, text, message):
-  (copy / 'run.json').write_text(text)
+def test_unreadable_workdir(copy, name, text, message):
+  (copy / name).write_text(text)
   refused(copy, message)
 
 
 def test_two_runs_cannot_share_a_workdir(copy):
-  with workdirs.lock(copy):
+  with workdirs.use(copy):
     refused(copy, 'Another run')
 
 
@@ -162,7 +176,7 @@ def test_a_mount_without_locks_warns(tmp_path, capsys, monkeypatch, code):
     raise OSError(code, os.strerror(code))
 
   monkeypatch.setattr(pytest.importorskip('fcntl'), 'flock', refuse)
-  with workdirs.lock(tmp_path / 'new') as path:
+  with workdirs.use(tmp_path / 'new') as path:
     assert path.is_dir()
   assert 'keeps a second run out' in capsys.readouterr().out
 
@@ -196,7 +210,7 @@ def no_links(monkeypatch):
 def test_any_folder_name_saves_and_loads(tmp_path, name, no_links):
   for updates in 1, 2, 3:
     arrays = {'updates': np.array(updates), 'epoch.a/b': np.arange(2.0)}
-    checkpoints.save(tmp_path / name, arrays)
+    checkpoints.save(tmp_path / name, updates, arrays)
   old, new = checkpoints.finished(tmp_path / name)
   assert (old.name, new.name) == ('2', '3')
   assert gap(checkpoints.load(new), arrays) == 0
@@ -239,7 +253,7 @@ def test_non_finite_state_is_never_saved(tmp_path):
     create_model=helpers.small_model,
     create_optimizer=(lambda *_: (overflowing, optax.constant_schedule(1.0))),
   )
-  with pytest.raises(FloatingPointError, match='a weight or other state'):
+  with pytest.raises(FloatingPointError, match='opt_state.0 is not finite'):
     fork.train_and_evaluate(make_config(max_updates=1, trace_every=0), tmp_path)
   with pytest.raises(InputError, match='no checkpoint'):
     train.load_model(tmp_path)
@@ -267,7 +281,7 @@ def test_resuming_keeps_whatever_the_user_did_to_a_log(copy, unbroken):
   resume(copy)
   assert (copy / 'metrics.jsonl').read_bytes().startswith(edited + b'\n')
   ours, theirs = (
-    [x['test_loss'] for _, x in workdirs.read_log(path, 'metrics') if x]
+    [line['test_loss'] for line in logs.read(path, logs.METRICS)]
     for path in (copy, unbroken[0])
   )
   assert ours == theirs
@@ -280,5 +294,39 @@ def test_a_closed_pipe_does_not_stop_a_run(monkeypatch):
   os.close(reader)
   with open(writer, 'w') as out, monkeypatch.context() as patch:
     patch.setattr(sys, 'stdout', out)
-    say('lost')
+    console.say('lost')
     assert os.path.samestat(os.fstat(writer), os.stat(os.devnull))
+
+
+def test_a_constant_schedule_may_be_given_more_epochs(tmp_path):
+  resume(tmp_path, schedule='constant', num_epochs=1, trace_every=0)
+  resume(
+    tmp_path,
+    schedule='constant',
+    num_epochs=10**11,
+    max_updates=4,
+    trace_every=0,
+  )
+  assert helpers.newest(tmp_path) == 4
+
+
+def test_a_change_deep_in_a_long_list_is_refused(tmp_path):
+  class_weights = [1.0] * 2000
+  resume(tmp_path, class_weights=class_weights, max_updates=0)
+  class_weights[499] = 2.0
+  refused(tmp_path, 'with class_weights', class_weights=class_weights)
+
+
+def test_a_full_temporary_folder_is_named_and_is_not_lack_of_memory(
+  tmp_path, monkeypatch
+):
+  def fail(*_, **__):
+    raise ValueError('RESOURCE_EXHAUSTED: No space left on device [source 1]')
+
+  checkpoints.save(tmp_path, 1, {'x': np.ones(2)})  # It imports Orbax.
+  monkeypatch.setattr('orbax.checkpoint.CheckpointManager.save', fail)
+  with pytest.raises(
+    InputError, match='(?s)temporary folder.*No space.*TMPDIR'
+  ):
+    checkpoints.save(tmp_path, 2, {'x': np.ones(2)})
+  assert helpers.newest(tmp_path) == 1

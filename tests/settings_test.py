@@ -19,20 +19,26 @@ pytestmark = pytest.mark.usefixtures('tiny_sample')
 # Runs main.py's `main` on each list of flags, as Python 3.15 would.
 MAIN = """
 import importlib.machinery, json, sys
-from absl import flags
-import main
+from absl import app, flags
+from support import settings
+import train
 
 def job(config, workdir):
   if workdir.isupper():
     raise RuntimeError(workdir)
-  sys.exit(main.settings.check(config).to_json())
+  sys.exit(settings.check(config).to_json())
 
-main.train.train_and_evaluate = job
+train.train_and_evaluate = job
 importlib.machinery.SourceFileLoader.load_module = None
+earlier_flags = list(flags.FLAGS)
 for argv in json.loads(sys.argv[1]):
+  for name in set(flags.FLAGS) - set(earlier_flags):
+    delattr(flags.FLAGS, name)
   flags.FLAGS.unparse_flags()
+  sys.modules.pop('main', None)
+  import main
   try:
-    main.main(flags.FLAGS(['main.py', '--workdir=w', *argv], known_only=True))
+    main.main(main.parse_flags(['main.py', *argv]))
   except BaseException as end:
     print(json.dumps([type(end).__name__, str(end)]))
 """
@@ -48,17 +54,21 @@ for argv in json.loads(sys.argv[1]):
     ({'model': 'resnet'}, 'none of cnn, mlp'),
     ({'norm': 'layer'}, 'none, group or batch'),
     ({'batch_size': 0}, 'batch_size=0.*at least 1'),
-    ({'batch_size': 1.5}, 'type int'),
-    ({'batch_size': '16'}, 'type int'),
+    ({'batch_size': 1.5}, 'a whole number'),
+    ({'batch_size': '16'}, 'a whole number'),
     ({'batch_size': 10**12}, 'batch_size=1000000000000 is too large'),
     ({'accum_steps': -4}, 'accum_steps=-4'),
     ({'num_epochs': 0}, 'num_epochs=0'),
     ({'learning_rate': np.nan}, 'learning_rate=nan'),
     ({'learning_rate': np.inf}, 'learning_rate=inf'),
     ({'dropout_rate': 1.0}, 'below 1'),
-    ({'resume': 'no'}, 'type bool'),
+    ({'resume': 'no'}, 'True or False'),
     ({'dataset': 'nowhere.npz'}, 'neither a path'),
-    ({'memory_limit_mb': 1}, 'No k fits.*at least 6.30'),
+    ({'dataset': '~nouser/digits'}, 'unknown user'),
+    ({'num_epochs': 10**11}, 'more updates than a schedule can count'),
+    ({'class_weights': np.ones(2000)}, 'config.class_weights cannot be stored'),
+    ({'activation': jax.nn.relu}, 'config.activation cannot be stored'),
+    ({'nested': {'limits': [np.inf]}}, 'config.nested cannot be stored'),
     ({'batch_size': 64, 'accum_steps': 10}, 'multiple of accum_steps=10'),
   ],
 )
@@ -68,12 +78,16 @@ def test_bad_config(tmp_path, overrides, message):
   assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.parametrize('name', ['file', 'file/below', 'gs://bucket', ''])
+@pytest.mark.parametrize(
+  'name', ['file', 'file/below', 'gs://bucket', '', '~nouser/run']
+)
 @pytest.mark.usefixtures('small_model')
 def test_unwritable_workdir(tmp_path, name, monkeypatch):
   monkeypatch.chdir(tmp_path)
   (tmp_path / 'file').touch()
-  with pytest.raises(InputError, match='Cannot write to|a local folder'):
+  with pytest.raises(
+    InputError, match='Cannot write to|a local folder|unknown user'
+  ):
     train.train_and_evaluate(make_config(), name)
 
 
@@ -88,7 +102,7 @@ def test_case_and_whole_numbers_are_forgiven_in_a_copy():
 
 def test_none_ignores_k():
   config = make_config(accumulation='none', accum_steps=7)
-  assert settings.check(config).accum_steps == 1
+  assert sizes.choose_k(settings.check(config), estimator=None) == 1
 
 
 def test_every_number_is_checked():
@@ -103,46 +117,67 @@ def test_own_keys_are_kept_and_missing_ones_take_their_defaults():
   assert settings.check(given).to_dict() == {**default.get_config(), **given}
 
 
-def test_flags(example, tmp_path):
-  (file := tmp_path / 'C:' / 'mine.py').parent.mkdir()
-  file.write_text(
+# Each command line, and a pattern for the config or the message that it gives.
+COMMANDS = {
+  '--config=Quick --config.dataset x': '"dataset": "x".*"num_epochs": 5',
+  '--config.seed=7 --config=C:/mine.py': '"seed": 7.*"arg": null',
+  '--config=C:/mine.py:D:/data': '"arg": "D:/data"',
+  '--config.resume': '"resume": true',
+  '--config.max_updates -1': '"max_updates": -1',
+  '--work_dir=x': r'^Error: .*Did you mean --workdir=x\?',
+  '--accum_steps=8': r'^Error: .*Did you mean --config.accum_steps=8\?',
+  '--config.acum_steps=8': r'^Error: .*Did you mean --config.accum_steps=8\?',
+  '--config.accum_steps=four': '^Error: .*a whole number.*accum_steps=4',
+  '--config.seed.part=1': '^Error: Cannot override',
+  '--config=quik': '^Error: .*quik.*default, quick',
+  '--config=~nouser/mine.py': '^Error: .*unknown user',
+  '--config=models.py': '^Error: .*get_config',
+  '--mode=fast': '^Error: .*train.compare',
+  '--zzz': '^Error: .*--help',
+  'accum_steps=2': '^Error: .*--config.KEY=VALUE',
+  '--process_id=1': '^Error: .*--coordinator_address',
+  '--workdir=RESOURCE_EXHAUSTED': '(?s)^Error: RESOURCE.*accum_steps',
+}
+
+
+@pytest.fixture(scope='module')
+def endings(example):
+  """Returns the exception, and its text, that ends each command line."""
+  (example / 'C:').mkdir()
+  (example / 'C:' / 'mine.py').write_text(
     'import ml_collections\n'
     'def get_config(arg=None):\n'
     '  return ml_collections.ConfigDict({"arg": arg})'
   )
-  cases = {
-    '--config=Quick --config.dataset x': '"dataset": "x".*"num_epochs": 5',
-    f'--config={file} --config.seed=7': '"seed": 7.*"arg": null',
-    f'--config={file}:D:/data': '"arg": "D:/data"',
-    '--config.resume': '"resume": true',
-    '--config.acum_steps=2': '^Error: .*acum_steps',
-    '--config.batch_size=many': '^Error: .*batch_size',
-    '--config=quik': '^Error: .*quik',
-    '--config=models.py': '^Error: .*get_config',
-    '--wrkdir=x': '^Error: .*wrkdir',
-    'accum_steps=2': '^Error: .*--config.KEY=VALUE',
-    '--process_id=1': '^Error: .*--coordinator_address',
-    '--workdir=RESOURCE_EXHAUSTED': '(?s)^Error: RESOURCE.*accum_steps',
-  }
-  argvs = [*map(str.split, cases), ['--workdir=BUG']]
-  out = helpers.python('-c', MAIN, json.dumps(argvs), cwd=example).stdout
-  *ends, bug = map(json.loads, out.splitlines())
-  for (kind, text), wanted in zip(ends, cases.values(), strict=True):
-    assert kind == 'SystemExit' and re.search(wanted, text), text
-    assert text.count('\n') <= 2
-  assert bug == ['RuntimeError', 'BUG']
+  argvs = {command: ['--workdir=w', *command.split()] for command in COMMANDS}
+  argvs |= {'no workdir': [], 'a bug': ['--workdir=BUG']}
+  out = helpers.python(
+    '-c', MAIN, json.dumps(list(argvs.values())), cwd=example
+  ).stdout
+  return dict(zip(argvs, map(json.loads, out.splitlines()), strict=True))
 
 
-def test_help_lists_every_key_with_its_meaning(example):
+@pytest.mark.parametrize('command', COMMANDS)
+def test_flags(endings, command):
+  kind, text = endings[command]
+  assert kind == 'SystemExit'
+  assert re.search(COMMANDS[command], text), text
+  assert not re.search(r'Error\(|Traceback', text)
+
+
+def test_a_missing_workdir_is_asked_for(endings):
+  assert '--workdir=runs/quick' in endings['no workdir'][1]
+
+
+def test_a_bug_keeps_its_traceback(endings):
+  assert endings['a bug'] == ['RuntimeError', 'BUG']
+
+
+def test_help_opens_with_a_command_and_explains_every_key(example):
   out = helpers.python('main.py', '--help', check=False, cwd=example).stdout
+  assert out.startswith('python main.py --workdir=runs/quick --config=quick\n')
   for key in default.get_config():
-    assert re.search(rf'--config.{key}=\S+ +# \w', out), key
-
-
-def test_without_the_toolkit_it_says_how_to_get_it(monkeypatch, tiny):
-  monkeypatch.setattr('importlib.util.find_spec', lambda _: None)
-  with pytest.raises(InputError, match='dataset=PATH need.*pip install'):
-    input_pipeline.load(tiny)
+    assert re.search(rf'config.{key} = \S+ +# \w', out), key
 
 
 @pytest.mark.usefixtures('small_model')
@@ -150,13 +185,11 @@ def test_a_limit_picks_the_smallest_k_that_fits(tmp_path, capsys):
   config = make_config(
     batch_size=256, accum_steps=7, trace_every=0, max_updates=0
   )
-  peak = sizes.Sizes(
-    config,
-    helpers.small_model(config),
-    train.create_optimizer(config, 1)[0],
-    train.strategies,
-    input_pipeline.load('sample')[0],
-  ).of('scan', 2)['peak']
+  tx, _ = train.create_optimizer(config, 1)
+  estimator = helpers.estimator(
+    train.switch, helpers.small_model(config), tx, 256
+  )
+  peak = estimator.sizes('scan', 2)['peak']
   for limit, k in (peak, 2), (peak - 1, 4):
     config.memory_limit_mb = limit / 2**20
     train.train_and_evaluate(config, tmp_path)
@@ -168,7 +201,7 @@ def test_a_limit_picks_the_smallest_k_that_fits(tmp_path, capsys):
 def test_the_floor_that_is_named_is_accepted(tmp_path):
   config = make_config(
     batch_size=4,
-    memory_limit_mb=0.06,
+    memory_limit_mb=0.001,
     max_updates=1,
     momentum=0.0,
     accumulation='multisteps',
@@ -182,7 +215,10 @@ def test_the_floor_that_is_named_is_accepted(tmp_path):
   assert floor - 0.011 <= peak <= floor
 
 
-def test_a_hopeless_limit_compiles_nothing(tmp_path, monkeypatch):
-  monkeypatch.setattr(jax, 'make_jaxpr', None)
-  with pytest.raises(InputError, match='No k fits'):
-    train.train_and_evaluate(make_config(memory_limit_mb=1), tmp_path)
+@pytest.mark.usefixtures('small_model')
+def test_a_run_leaves_its_config_alone(tmp_path):
+  config = make_config(memory_limit_mb=100, accum_steps=7, max_updates=0)
+  before = config.to_dict()
+  train.train_and_evaluate(config, tmp_path)
+  assert config.to_dict() == before
+  assert json.loads((tmp_path / 'config.json').read_text())['accum_steps'] == 1

@@ -14,6 +14,7 @@ from helpers import linear_loss
 from helpers import moves
 from helpers import Steps
 from helpers import Weight
+from support import InputError
 
 SGD = optax.sgd(1.0)
 every = pytest.mark.parametrize('name', helpers.ALL)
@@ -72,14 +73,11 @@ def test_a_step_returns_its_records_stacked(name):
   records = Steps(name, linear_loss, SGD, 2, Weight(1.0))(
     gradients([1, 2, 3, 4])
   )
-  expected = {
-    'loss': [3, 7],
-    'count': [2, 2],
-    'watched_grad_sum': [3, 7],
-    'watched_accumulator': [3, 10],
-    'watched_value': [1, 1],
-  }
-  assert {name: records[name].tolist() for name in expected} == expected
+  assert records['loss'].tolist() == [3, 7]
+  assert records['count'].tolist() == [2, 2]
+  assert records['observed'].grads.tolist() == [[3], [7]]
+  assert records['observed'].accumulator.tolist() == [[3], [10]]
+  assert records['observed'].weights.tolist() == [[1], [1]]
 
 
 @every
@@ -108,7 +106,8 @@ def test_the_model_and_the_optimizer_are_donated(name):
   steps = Steps(name, linear_loss, optax.adam(1.0), 2, Weight([1.0, 2.0]))
   old = jax.tree.leaves((steps.model, steps.optimizer))
   steps(gradients([[1, 1]] * 2))
-  assert len(old) >= 5 and all(x.is_deleted() for x in old)
+  assert len(old) >= 5
+  assert all(x.is_deleted() for x in old)
 
 
 def test_multisteps_is_optaxs_own():
@@ -130,7 +129,7 @@ def test_each_strategy_runs_train_pys_micro_step(name):
     return optax.tree.scale(2, grads), scores
 
   fork.micro_step, model = doubled, Weight()
-  update, tx = fork.strategies(SGD, 2)[name]
+  update, tx, _ = fork.switch(name, SGD, 2)
   optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
   batch = gradients([[1], [3]], [[1], [1]])
   update(model, optimizer, batch | {'mask': batch['count']})
@@ -158,3 +157,84 @@ def test_tree_mode_gives_the_same_model(name):
   with nnx.set_graph_updates(False), nnx.set_graph_mode(False):
     as_trees = trained()
   assert gap(as_trees, trained()) < 1e-6
+
+
+def squares(model, batch):
+  mask = batch['mask']
+  return (model(batch['x']) ** 2).sum(1).sum(where=mask), mask.sum(), ()
+
+
+ROWS = np.random.default_rng(0).normal(size=(16, 5)).astype('f')
+
+
+@every
+@pytest.mark.parametrize(
+  'wrap', [lambda f: f, nnx.remat], ids=['bare', 'remat']
+)
+def test_a_layer_that_writes_its_weights_is_refused_by_name(name, wrap):
+  model = helpers.Normalising(5, 3)
+  steps = Steps(name, wrap(squares), SGD, 4, model)
+  with pytest.raises(
+    InputError, match='linear.kernel.*gradaccum.value_and_grad'
+  ):
+    steps(ROWS)
+  assert gap(steps.model, model) == 0
+
+
+@pytest.mark.skipif(not hasattr(nnx, 'WeightNorm'), reason='needs a newer Flax')
+def test_flaxs_weight_norm_is_refused():
+  rngs = nnx.Rngs(0)
+  model = nnx.WeightNorm(nnx.Linear(5, 3, rngs=rngs), rngs=rngs)
+  with pytest.raises(InputError, match='layer_instance.kernel'):
+    Steps('scan', squares, SGD, 4, model)(ROWS)
+
+
+class Stacked(nnx.Module):
+  """Two layers under a scan, each of which is recomputed."""
+
+  def __init__(self):
+    keys = jax.random.split(jax.random.key(0), 2)
+    self.layers = nnx.vmap(lambda key: nnx.Linear(5, 5, rngs=nnx.Rngs(key)))(
+      keys
+    )
+
+  def __call__(self, x):
+    layer = nnx.remat(lambda layer, x: layer(x))
+    return nnx.scan(layer, in_axes=(0, nnx.Carry), out_axes=nnx.Carry)(
+      self.layers, x
+    )
+
+
+@pytest.mark.parametrize('wrap', [nnx.remat, nnx.jit])
+def test_weights_that_a_transform_hands_back_are_not_written(wrap):
+  steps = Steps('scan', wrap(squares), SGD, 4, Stacked())
+  steps(ROWS)
+  grads = nnx.grad(lambda model: (model(ROWS) ** 2).sum() / 16)(Stacked())
+  expected = optax.tree.sub(nnx.state(Stacked()), nnx.state(grads))
+  assert gap(nnx.state(steps.model), expected) < 1e-5
+
+
+@splitting
+@pytest.mark.parametrize('real', [slice(0, 8), slice(8, 16)])
+def test_micro_batches_of_padding_change_neither_sum_nor_state(name, real):
+  def loss_fn(model, batch):
+    mask = batch['mask']
+    losses = (model(batch['x'], mask) ** 3).sum(1)
+    return (losses * mask).sum(), mask.sum(), {'sum': (losses * mask).sum()}
+
+  mask = np.zeros(16, bool)
+  mask[real] = True
+  padded = Steps(name, loss_fn, SGD, 4, helpers.MaskedBatchNorm())
+  records = padded({'x': ROWS, 'mask': mask})
+  unpadded = Steps(name, loss_fn, SGD, 2, helpers.MaskedBatchNorm())
+  expected = unpadded(ROWS[real])
+  assert gap(padded.state, unpadded.state) < 1e-6
+  assert records['loss'].sum() == pytest.approx(expected['loss'].sum())
+  assert np.isfinite(records['metrics']['sum']).all()
+
+
+@splitting
+def test_a_nan_among_real_examples_is_not_hidden(name):
+  steps = Steps(name, linear_loss, SGD, 2, Weight())
+  steps(gradients([np.nan, 1]))
+  assert np.isnan(steps.model.w[...])

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import re
 import shutil
 import sys
@@ -19,7 +20,7 @@ from helpers import gap
 from helpers import lines
 from helpers import make_config
 import input_pipeline
-from support import plots, workdirs
+from support import events, files, plots
 import train
 
 pytestmark = pytest.mark.usefixtures('tiny_sample')
@@ -50,7 +51,8 @@ def run(example, tmp_path_factory):
 
 
 def test_console_is_quiet_and_narrow(run):
-  assert run.err == '' and '\r' not in run.out
+  assert run.err == ''
+  assert '\r' not in run.out
   ours = [line for line in run.out.splitlines() if str(run.path) not in line]
   assert max(map(len, ours)) <= 100
   assert re.findall(r'^update (\d+),', run.out, re.M) == ['1', '3']
@@ -70,7 +72,8 @@ def test_first_table_can_be_checked_by_hand(run):
 
   mean = line('sum / count')
   assert mean == approx([16, loss.sum() / 16, accumulator[-1] / 16], abs=2e-4)
-  assert count.sum() == 16 and line('whole batch')[:3] == approx(mean)
+  assert count.sum() == 16
+  assert line('whole batch')[:3] == approx(mean)
   assert 'at rate 0.005' in first
   assert value == approx([0, 0, 0, -0.005 * mean[2]], abs=1e-6)
   assert float(re.search(r'differ by (\S+) of', first)[1]) < 1e-6
@@ -88,40 +91,41 @@ def test_the_closing_table_sets_the_strategies_side_by_side(run):
     [x['peak'] / 2**20 for x in (run.sizes, run.sizes['whole_batch'])],
     abs=0.006,
   )
-  assert run.out.count('leave out') == 3  # Each table says what.
+  before = re.search('before a pass (.*)', run.out)[1].split()
+  assert float(before[0]) == approx(
+    run.trace[0]['bytes_before'] / 2**20, abs=0.006
+  )
+  assert float(before[2]) == approx(
+    run.trace[3]['whole_batch']['bytes_before'] / 2**20, abs=0.006
+  )
   for part in 'params', 'optimizer_state', 'accumulator':
     assert run.sizes[part] == approx(4 * 824_458, abs=8)
 
 
 @pytest.mark.parametrize('name', helpers.ALL)
 def test_a_peak_is_xlas_own(name):
-  config, k = make_config(), 1 if name == 'none' else 4
-  model, tx = helpers.small_model(config), optax.adam(1.0)
-  sizes = train.sizes.Sizes(
-    config, model, tx, train.strategies, input_pipeline.load('sample')[0]
+  k = 1 if name == 'none' else 4
+  model = helpers.small_model(make_config())
+  tx = optax.adam(1.0)
+  sizes = helpers.estimator(train.switch, model, tx, 16).sizes(name, k)
+
+  optimizer = nnx.Optimizer(model, train.switch(name, tx, k).tx, wrt=nnx.Param)
+  superbatch = next(
+    input_pipeline.batches(input_pipeline.load('sample')[0], 16)
   )
-  optimizer = nnx.Optimizer(
-    model, train.strategies(tx, k)[name][1], wrt=nnx.Param
-  )
-  batches = input_pipeline.cut(sizes.batch, k)
-  one, waiting = input_pipeline.unstack(batches)[0], 0
+  batches = input_pipeline.cut(superbatch, k)
+  one = input_pipeline.unstack(batches)[0]
   if name == 'multisteps':
-    step = train.multisteps_turn.lower(model, optimizer, one, 16.0)
+    peak = helpers.peak_of(
+      train.multisteps_turn.lower(model, optimizer, one, 16.0)
+    )
   elif name == 'loop':
     zeros = optax.tree.zeros_like(nnx.state(model, nnx.Param))
-    step = train.loop_turn.lower(model, zeros, one)
-    waiting = sizes.held['optimizer_state']
+    peak = helpers.peak_of(train.loop_turn.lower(model, zeros, one))
+    peak += sizes['optimizer_state']  # It waits outside that call.
   else:
-    step = train.scan_update.lower(model, optimizer, batches)
-  x = step.compile().memory_analysis()
-  peak = (
-    x.argument_size_in_bytes
-    + x.temp_size_in_bytes
-    + waiting
-    + x.output_size_in_bytes
-    - x.alias_size_in_bytes
-  )
-  assert sizes.of(name, k)['micro_step_peak'] == approx(peak, abs=200)
+    peak = helpers.peak_of(train.scan_update.lower(model, optimizer, batches))
+  assert sizes['micro_step_peak'] == approx(peak, abs=200)
 
 
 def test_memory_is_measured_for_the_printed_updates(run):
@@ -174,27 +178,62 @@ def test_metrics_score_every_example(run):
 
 def test_tensorboard_reads_the_same_figures(run):
   pytest.importorskip('tensorboardX')
-  events = helpers.events(run.path)
-  assert events['test_loss'] == [
+  series = helpers.events(run.path)
+  assert series['test_loss'] == [
     (m['examples_seen'], approx(m['test_loss'])) for m in run.metrics
   ]
-  assert events['trace/grad_norm'] == [
+  assert series['trace/grad_norm'] == [
     (row['examples_seen'], approx(row['grad_norm']))
     for row in run.trace
     if row['examples']
   ]
 
 
-def test_pictures_show_the_logs(run):
-  for name in 'curves', 'trace':
-    assert (run.path / f'{name}.png').read_bytes().startswith(b'\x89PNG')
-  [curve] = plots.curves([run.path]).axes[1].lines
-  assert list(curve.get_ydata()) == [m['test_accuracy'] for m in run.metrics]
-  teeth, tooth = plots.update(run.path).axes[1].lines
-  assert list(teeth.get_ydata() * 2**20) == [
-    row[name] for row in run.trace[:4] for name in BYTES
+def test_events_have_the_time_of_day(run):
+  reading = pytest.importorskip(
+    'tensorboard.backend.event_processing.event_accumulator'
+  )
+  [event, _] = (
+    reading.EventAccumulator(str(run.path)).Reload().Scalars('test_loss')
+  )
+  assert event.wall_time == approx(
+    (run.path / 'metrics.jsonl').stat().st_mtime, abs=600
+  )
+
+
+@pytest.mark.parametrize('name', ['curves.png', 'trace.png'])
+def test_the_last_lines_name_the_pictures(run, name):
+  assert (run.path / name).read_bytes().startswith(b'\x89PNG')
+  assert str(run.path / name) in ''.join(run.out.splitlines()[-3:])
+
+
+def test_the_curves_have_a_point_for_each_traced_update(run):
+  training, test = plots.curves([run.path]).axes[0].lines
+  assert list(test.get_ydata()) == [line['test_loss'] for line in run.metrics]
+  assert list(training.get_xdata()) == [16, 40, 72]
+  assert training.get_ydata()[0] == approx(
+    sum(row['loss_sum'] for row in run.trace[:4]) / 16
+  )
+
+
+def test_the_picture_shows_the_first_table(run):
+  sums, means, memory = plots.first_update(run.path).axes
+  rows = run.trace[:4]
+  whole = rows[-1]['whole_batch']
+  assert [bar.get_height() for bar in sums.patches] == approx(
+    [row['watched_grad_sum'] for row in rows]
+  )
+  assert [bar.get_y() + bar.get_height() for bar in sums.patches] == approx(
+    [row['watched_accumulator'] for row in rows]
+  )
+  assert [bar.get_height() for bar in means.patches] == [
+    rows[-1]['watched_mean'],
+    whole['watched_grad'],
   ]
-  whole = run.trace[3]['whole_batch']
+  tooth, teeth = memory.lines
+  assert list(teeth.get_ydata() * 2**20) == [
+    row[name] for row in rows for name in BYTES
+  ]
   assert list(tooth.get_ydata() * 2**20) == [whole[name] for name in BYTES]
 
 
@@ -247,7 +286,7 @@ def test_nothing_compiles_after_the_first_epoch(tmp_path, monkeypatch):
 def test_other_options_and_a_batch_larger_than_the_data(
   tmp_path, capsys, monkeypatch
 ):
-  monkeypatch.setattr(workdirs, 'events', None)  # As without tensorboardX.
+  monkeypatch.setattr(events, 'is_available', lambda: False)
   monkeypatch.setattr(sys.stdout, 'isatty', lambda: True)
   config = make_config(
     norm='batch',
@@ -272,7 +311,7 @@ def test_other_options_and_a_batch_larger_than_the_data(
 @pytest.mark.usefixtures('small_model')
 def test_divergence_stops_the_run_and_is_not_saved(tmp_path):
   config = make_config(learning_rate=1e30, trace_every=0)
-  with pytest.raises(FloatingPointError, match='update 2,.*lower learning_r'):
+  with pytest.raises(FloatingPointError, match='update 2, micro-step 1 of 4'):
     train.train_and_evaluate(config, tmp_path)
   assert not list(tmp_path.glob('checkpoints/*'))
 
@@ -322,13 +361,16 @@ def test_what_would_not_fit_is_skipped_with_a_word(
     return capsys.readouterr().out, lines(tmp_path / 'trace.jsonl')[-1]
 
   out, row = run(2**40)
-  assert 'Skipped' not in out and row['difference'] < 1e-6
+  assert 'Skipped' not in out
+  assert row['difference'] < 1e-6
   sizes = json.loads((tmp_path / 'memory.json').read_text())
   out, row = run(2 * sizes['peak'] + 1)
-  assert 'Skipped the whole batch' in out and row['bytes_before']
+  assert 'Skipped the whole batch' in out
+  assert row['bytes_before']
   assert not row.get('difference')
   out, row = run(sizes['peak'])
-  assert 'Skipped the replay' in out and 'sum / count' in out
+  assert 'Skipped the replay' in out
+  assert 'sum / count' in out
   assert not row.get('bytes_before')
 
 
@@ -367,4 +409,99 @@ def test_a_compiler_that_refuses_the_whole_batch_stops_nothing(
   train.train_and_evaluate(make_config(batch_size=12, max_updates=1), tmp_path)
   assert 'Skipped the whole batch' in capsys.readouterr().out
   sizes = json.loads((tmp_path / 'memory.json').read_text())
-  assert sizes['peak'] and sizes['whole_batch']['peak'] is None
+  assert sizes['peak']
+  assert sizes['whole_batch']['peak'] is None
+
+
+@pytest.mark.usefixtures('small_model')
+def test_a_bug_in_the_replay_is_not_skipped(tmp_path, monkeypatch):
+  def buggy(*_):
+    raise ValueError('a bug of the reader')
+
+  monkeypatch.setattr(train.tracing, 'passes', buggy)
+  with pytest.raises(ValueError, match='a bug of the reader'):
+    train.train_and_evaluate(make_config(max_updates=1), tmp_path)
+
+
+@pytest.mark.usefixtures('small_model')
+def test_a_bug_in_compiling_is_not_taken_for_lack_of_memory(
+  tmp_path, monkeypatch
+):
+  def refuse(*_):
+    raise jax.errors.JaxRuntimeError('UNIMPLEMENTED: no such operation')
+
+  monkeypatch.setattr(jax.stages.Lowered, 'compile', refuse)
+  with pytest.raises(jax.errors.JaxRuntimeError, match='UNIMPLEMENTED'):
+    train.train_and_evaluate(make_config(max_updates=1), tmp_path)
+
+
+@pytest.mark.usefixtures('small_model')
+def test_a_back_end_without_estimates_or_a_limit_still_trains(
+  tmp_path, capsys, monkeypatch
+):
+  monkeypatch.setattr(jax.stages.Compiled, 'memory_analysis', lambda _: None)
+  monkeypatch.setattr(
+    type(jax.devices()[0]), 'memory_stats', lambda _: {'num_allocs': 1}
+  )
+  train.train_and_evaluate(make_config(max_updates=1), tmp_path)
+  assert re.search('peak +unavailable', capsys.readouterr().out)
+  assert helpers.newest(tmp_path) == 1
+
+
+@pytest.mark.usefixtures('small_model')
+def test_the_devices_peak_is_read_before_the_other_columns_compile(
+  tmp_path, monkeypatch
+):
+  stats = {'peak_bytes_in_use': 1}
+
+  def autotune(lowered, *args, compile_=jax.stages.Lowered.compile):
+    stats['peak_bytes_in_use'] = 2**30
+    return compile_(lowered, *args)
+
+  monkeypatch.setattr(
+    type(jax.devices()[0]), 'memory_stats', lambda _: dict(stats)
+  )
+  monkeypatch.setattr(jax.stages.Lowered, 'compile', autotune)
+  train.train_and_evaluate(make_config(max_updates=1, trace_every=0), tmp_path)
+  assert (
+    json.loads((tmp_path / 'memory.json').read_text())['peak_bytes_in_use'] == 1
+  )
+
+
+def test_all_of_the_table_is_at_the_precision_that_trains(tmp_path):
+  precisions = set()
+
+  def loss_fn(model, batch):
+    precisions.add(jax.config.jax_default_matmul_precision)
+    return train.loss_fn(model, batch)
+
+  fork = helpers.fork(create_model=helpers.small_model, loss_fn=loss_fn)
+  with jax.default_matmul_precision('tensorfloat32'):
+    fork.train_and_evaluate(make_config(max_updates=1), tmp_path)
+  assert precisions == {'tensorfloat32'}
+
+
+@pytest.mark.usefixtures('small_model')
+def test_a_long_table_shows_its_first_and_last_rows(tmp_path, capsys):
+  config = make_config(batch_size=32, accum_steps=32, max_updates=1)
+  train.train_and_evaluate(config, tmp_path)
+  shown = re.findall(r'^ +(\d+) +1 ', capsys.readouterr().out, re.M)
+  assert shown == ['1', '2', '3', '4', '29', '30', '31', '32']
+  assert len(lines(tmp_path / 'trace.jsonl')) == 32
+
+
+@pytest.mark.skipif(sys.platform != 'linux', reason='others refuse such names')
+@pytest.mark.usefixtures('small_model')
+def test_a_workdir_whose_name_is_not_utf8(tmp_path, capsys):
+  path = tmp_path / os.fsdecode(b'caf\xe9')
+  train.train_and_evaluate(make_config(max_updates=1, trace_every=0), path)
+  assert 'caf?' in capsys.readouterr().out
+  plots.curves([path]).draw_without_rendering()
+  assert train.load_model(path).dense2.bias[...].any()
+
+
+def test_json_is_strict_at_any_depth():
+  text = files.to_json(
+    {'a': [np.nan], 'b': np.array([np.inf, 1]), 'c': '": NaN'}
+  )
+  assert json.loads(text) == {'a': [None], 'b': [None, 1], 'c': '": NaN'}

@@ -3,7 +3,7 @@
   python tests/released/make_fixture.py COMMIT
 
 The archive holds stopped workdirs, each with the weights and metrics of the
-same run, unbroken. For a commit before 0.2.0, use that commit's own script.
+same run, unbroken. For an earlier commit, use that commit's own script.
 """
 
 import os
@@ -59,7 +59,7 @@ def write_runs(out):
     )
     with tempfile.TemporaryDirectory() as unbroken:
       train.train_and_evaluate(config, unbroken)
-      np.savez(f'{name}.npz', **workdirs.read(unbroken)[-1])
+      np.savez(f'{name}.npz', **workdirs.read(unbroken).arrays)
       shutil.copy(f'{unbroken}/metrics.jsonl', f'{name}.jsonl')
     config.max_updates = 2
     train.train_and_evaluate(config, name)

@@ -78,11 +78,13 @@ def test_the_fork(repository):
     + commands.replace('python', sys.executable),
     repository,
   )
-  assert 'Updates so far: 10' in out and 'explain' not in out
+  assert 'Updates so far: 10' in out
+  assert 'explain' not in out
 
   workdir = repository / 'runs' / 'fork'
   first, *_, last = helpers.lines(workdir / 'metrics.jsonl')
   assert last['test_error'] < first['train_error'] / 2
   row = helpers.lines(workdir / 'trace.jsonl')[3]
-  assert row['difference'] < 1e-5 and row['conv_norm'] > 0
+  assert row['difference'] < 1e-5
+  assert row['conv_norm'] > 0
   assert len(list(workdir.glob('*.png'))) == 2

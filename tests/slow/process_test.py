@@ -23,13 +23,13 @@ MAIN = """
 import pathlib, runpy, sys, time
 sys.path.insert(0, "tests")
 import helpers, input_pipeline, train
-from support import checkpoints
+from support import files
 
-def slowly(*args, write=checkpoints.write):
+def slowly(*args, write=files.write):
   time.sleep(0.01)
   write(*args)
 
-checkpoints.write, train.create_model = slowly, helpers.small_model
+files.write, train.create_model = slowly, helpers.small_model
 input_pipeline.SAMPLE = pathlib.Path(sys.argv.pop(1))
 runpy.run_path("main.py", run_name="__main__")
 """
@@ -135,14 +135,17 @@ def test_a_disk_that_is_full_for_a_moment_hangs_nothing(small_disk):
     subprocess.run(['cp', '/dev/zero', filler], capture_output=True)
     [(_, err, code)] = finish([process])
   filler.unlink()
-  assert code == 1 and 'No space left' in err and 'Traceback' not in err
+  assert code == 1
+  assert 'No space left' in err
+  assert 'Traceback' not in err
 
   start = newest(path)
   with launch(config, path) as process:
     wait_for(process, lambda: newest(path) > start)
     process.terminate()
     [(out, err, _)] = finish([process])
-  assert f'Saved update {newest(path)} ' in out and err == ''
+  assert f'Saved update {newest(path)} ' in out
+  assert err == ''
   steps = [row['update'] for row in helpers.lines(path / 'trace.jsonl')]
   assert steps == sorted([*range(1, newest(path) + 1)] * 4)
 
@@ -179,14 +182,17 @@ def test_one_device_then_four_then_two_hosts_equal_one(tmp_path):
   train.train_and_evaluate(config, path)
   config.max_updates = 2
   [(out, err, code)] = finish([launch(config, path, JAX_NUM_CPU_DEVICES='4')])
-  assert (code, err) == (0, '') and 'on 4 x cpu' in out
+  assert (code, err) == (0, '')
+  assert 'on 4 x cpu' in out
 
   config.max_updates = -1
   hosts = two_hosts(config, tmp_path)
   (out, err, code), (silent, _, other_code) = finish(hosts)
   assert (code, other_code) == (0, 0), err
-  assert 'on 2 x cpu' in out and 'Updates so far: 2' in out
-  assert 'epoch' not in silent and not (tmp_path / 'host1').exists()
+  assert 'on 2 x cpu' in out
+  assert 'Updates so far: 2' in out
+  assert 'epoch' not in silent
+  assert not (tmp_path / 'host1').exists()
   assert gap(train.load_model(path), one) < 1e-6
   for ours, theirs in zip(
     *(helpers.lines(p / 'metrics.jsonl') for p in (path, tmp_path / 'one')),
@@ -197,7 +203,8 @@ def test_one_device_then_four_then_two_hosts_equal_one(tmp_path):
 
   config.seed = 1  # The first host refuses; the second must not wait for it.
   (_, err, code), (_, _, other_code) = finish(two_hosts(config, tmp_path))
-  assert (code, other_code) == (1, 1) and 'Cannot resume' in err
+  assert (code, other_code) == (1, 1)
+  assert 'Cannot resume' in err
 
 
 def test_a_signal_to_one_host_stops_both(tmp_path):
@@ -208,3 +215,23 @@ def test_a_signal_to_one_host_stops_both(tmp_path):
   hosts[0].kill()  # It would wait a while for the other to take its leave.
   finish(hosts)
   assert saved.startswith(f'Saved update {newest(tmp_path / "host0")} ')
+
+
+def test_a_write_that_fails_inside_orbax_gives_a_short_message(tmp_path):
+  config = make_config(max_updates=1, trace_every=0)
+  command = [
+    sys.executable,
+    '-c',
+    MAIN,
+    input_pipeline.SAMPLE,
+    f'--workdir={tmp_path}',
+    *helpers.flags(config),
+  ]
+  limited = ['bash', '-c', 'ulimit -f 20; exec "$@"', 'bash', *command]
+  env = os.environ | {'JAX_ENABLE_COMPILATION_CACHE': 'false'}
+  result = subprocess.run(
+    limited, cwd=helpers.ROOT, env=env, capture_output=True, text=True
+  )
+  assert result.stderr.startswith('Error: Cannot write a checkpoint')
+  assert 'File too large' in result.stderr
+  assert 'Traceback' not in result.stderr

@@ -65,5 +65,6 @@ def test_mnist_through_tfds(tmp_path):
     f'PYTHONPATH={helpers.ROOT} unshare -n env/bin/python script.py',
     tmp_path,
   )
-  assert str(sums) in out and 'Test accuracy' in out
+  assert str(sums) in out
+  assert 'Test accuracy' in out
   assert 'Cannot load tfds:nonesuch' in out

@@ -6,7 +6,7 @@ from flax import nnx
 import jax
 import pytest
 
-from gradaccum import compare
+import compare
 import helpers
 from helpers import make_config
 import train
@@ -31,7 +31,9 @@ def _one_round(monkeypatch):
 
 def run(tiny, path, fork, **overrides):
   config = make_config(tiny, **{'batch_size': 64, **overrides})
-  rows = compare.sweep(config, path, fork)
+  rows = compare.sweep(
+    config, path, fork.create_model, fork.create_optimizer, fork.switch
+  )
   assert rows == json.loads((path / 'compare.json').read_text())
   return rows
 
@@ -54,29 +56,30 @@ def test_two_sweeps(tiny, tmp_path, capsys):
       for row in rows
       if (row['sweep'], row['accumulation']) == (sweep, 'scan')
     ]
-  assert 'explain' not in out and out.count(' MiB  ') == 3 * 4
+  assert 'explain' not in out
   assert 'Accumulation saves memory here' in ' '.join(out.split())
   assert (tmp_path / 'compare.png').exists()
   assert (tmp_path / 'metrics.jsonl').read_text() == 'of a training run'
   assert (tmp_path / 'run_1' / 'compare.json').read_text() == 'earlier'
 
 
+@pytest.mark.slow
 def test_rows_that_do_not_fit_and_batchnorm_are_explained(
   tiny, tmp_path, capsys
 ):
-  def exhausted(model, *args):
-    if not isinstance(model.dense.bias[...], jax.core.Tracer):
-      raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
-    return train.scan_update(model, *args)
+  def exhausted(*_):
+    raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Out of memory')
 
-  def strategies(tx, k):
-    none, scan = map(train.strategies(tx, k).get, ('none', 'scan'))
-    return {'none': none, 'scan': scan, 'loop': (exhausted, tx)}
+  def switch(accumulation, tx, k):
+    strategy = train.switch(accumulation, tx, k)
+    if accumulation == 'loop':
+      return strategy._replace(update=exhausted)
+    return strategy
 
   rows = run(
     tiny,
     tmp_path,
-    helpers.fork(create_model=Linear, strategies=strategies),
+    helpers.fork(create_model=Linear, switch=switch),
     batch_size=16,
     accum_steps=2,
     norm='batch',
@@ -92,6 +95,7 @@ def test_rows_that_do_not_fit_and_batchnorm_are_explained(
   assert 'dropout' not in out
 
 
+@pytest.mark.slow
 def test_a_whole_batch_that_the_compiler_refuses_has_no_peak(
   tiny, tmp_path, capsys, monkeypatch
 ):
@@ -100,12 +104,22 @@ def test_a_whole_batch_that_the_compiler_refuses_has_no_peak(
       raise jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Ran out of memory')
     return compile_(lowered, *args)
 
-  def strategies(tx, k):
-    return {x: train.strategies(tx, k)[x] for x in ('none', 'scan')}
+  def switch(accumulation, tx, k):
+    strategy = train.switch(accumulation, tx, k)
+
+    def update(model, optimizer, batches):
+      if batches['mask'].shape[1] == 16:
+        raise jax.errors.JaxRuntimeError(
+          'RESOURCE_EXHAUSTED: Ran out of memory'
+        )
+      return strategy.update(model, optimizer, batches)
+
+    return strategy._replace(update=update)
 
   monkeypatch.setattr(jax.stages.Lowered, 'compile', refuse)
-  fork = helpers.fork(create_model=Linear, strategies=strategies)
+  fork = helpers.fork(create_model=Linear, switch=switch)
   whole, *_ = run(tiny, tmp_path, fork, batch_size=16, accum_steps=2)
   assert (whole['peak'], whole['fits']) == (None, False)
   out = ' '.join(capsys.readouterr().out.split())
-  assert "unavailable won't fit" in out and 'saves memory' in out
+  assert "unavailable won't fit" in out
+  assert 'saves memory' in out

@@ -10,13 +10,12 @@ import zipfile
 import numpy as np
 import pytest
 
-from gradaccum import formats
 from helpers import code_blocks
 from helpers import gap
 from helpers import idx
 from helpers import ROOT
 import input_pipeline
-from support import InputError
+from support import InputError, standardise
 
 
 @pytest.fixture
@@ -30,7 +29,7 @@ def contents(dataset):
 
 
 def write_idx(folder, arrays, *patterns):
-  for name, stem in formats.NAMES.items():
+  for name, stem in standardise.PARTS.items():
     for pattern in patterns:
       path = folder / pattern.format(
         s=stem, e=stem.replace('t10k', 'test'), n=arrays[name].ndim
@@ -271,7 +270,7 @@ def test_npz_header_that_claims_terabytes(tmp_path):
     header, {'descr': '<f8', 'fortran_order': False, 'shape': (10**9, 784)}
   )
   with zipfile.ZipFile(tmp_path / 'd.npz', 'w') as archive:
-    for name in formats.NAMES:
+    for name in standardise.PARTS:
       archive.writestr(f'{name}.npy', header.getvalue())
   with pytest.raises(InputError, match='d.npz: (Unable to allocate|EOF)'):
     contents(tmp_path / 'd.npz')
@@ -339,7 +338,8 @@ def test_the_recipe_shuffles_a_table_sorted_by_label(tmp_path, monkeypatch):
   monkeypatch.chdir(tmp_path)
   labels = np.arange(200) // 20
   train, test = through_the_manuals_recipe(np.outer(labels, [1, 9, 9, 9, 9]))
-  assert set(train.labels) == set(range(10)) and len(set(test.labels)) > 5
+  assert set(train.labels) == set(range(10))
+  assert len(set(test.labels)) > 5
   assert (train.images[:, 0, 0, 0] == 9 * train.labels).all()
 
 
@@ -384,3 +384,12 @@ def test_colour_images_and_many_classes(tmp_path, axes):
     y_test=np.eye(47),
   )
   assert gap(contents(tmp_path / 'd.npz'), [(x, y)] * 2) == 0
+
+
+def test_a_csv_file_is_told_what_to_do(tmp_path):
+  (tmp_path / 'digits.csv').write_text('label,pixel\n1,0\n')
+  with pytest.raises(InputError, match='not an .npz file.*CSV.*savez') as error:
+    contents(tmp_path / 'digits.csv')
+  assert 'zip' not in str(error.value).replace('gzipped', '').replace(
+    str(tmp_path), ''
+  )
