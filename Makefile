@@ -12,7 +12,7 @@ PYTEST := JAX_NUMPY_RANK_PROMOTION=raise $(BIN)/python -m pytest -q -W error
 # Most tests spend their time compiling, so LLVM is told to hurry.
 HURRY := XLA_FLAGS=--xla_backend_optimization_level=0
 
-.PHONY: run compare test test-slow lint notebooks benchmark
+.PHONY: run compare test test-slow lint notebooks benchmark flax-example
 
 run: $(VENV)/.run
 	$(BIN)/python main.py --workdir=runs/quick --config=configs/quick.py $(ARGS)
@@ -34,9 +34,15 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Runs the notebooks and stores their outputs.
+# Runs the notebooks and stores their outputs, and the README's pictures.
 notebooks: $(VENV)/.dev
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/python tests/slow/notebook_test.py
+
+# Writes the copy for Flax's examples. DEST reaches Python through the
+# environment, so that any folder's name stays a name.
+flax-example: export FOLDER = $(value DEST)
+flax-example:
+	@$(PYTHON) flax_example/write_copy.py "$$FOLDER"
 
 benchmark: $(VENV)/.run
 	$(BIN)/python -m pip install -q $(PIP_FLAGS) -r benchmarks/requirements.txt

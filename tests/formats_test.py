@@ -15,7 +15,7 @@ from helpers import gap
 from helpers import idx
 from helpers import ROOT
 import input_pipeline
-from support import InputError, standardise
+from support import formats, InputError, standardise
 
 
 @pytest.fixture

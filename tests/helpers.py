@@ -97,6 +97,21 @@ def code_blocks(name, language):
   return re.findall(f'```{language}\n(.*?)```', page(name), re.S)
 
 
+def sides_of(diff):
+  """Returns the code before and after a diff."""
+  sides = []
+  for other_side in '+-':
+    kept = [line[1:] for line in diff.splitlines() if line[:1] != other_side]
+    sides.append('\n'.join(kept) + '\n')
+  return sides
+
+
+def dead_links(path):
+  """Returns the links of a page or a notebook that lead to no file."""
+  targets = re.findall(r'\]\((?!http)([^)#]+)', path.read_text())
+  return [target for target in targets if not (path.parent / target).exists()]
+
+
 def run_snippets(name, capsys):
   """Runs a page's Python, and checks each `print(...)  # output`."""
   scope = {}

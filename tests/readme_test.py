@@ -1,5 +1,7 @@
 """The README's step is right, or loud, as readers adapt it."""
 
+import copy
+
 from flax import nnx
 import jax
 import jax.numpy as jnp
@@ -8,11 +10,13 @@ import optax
 import pytest
 
 import helpers
+import input_pipeline
 
 
 @pytest.fixture(scope='module')
 def readme():
-  [code], scope = helpers.code_blocks('README.md', 'python'), {}
+  code = '\n'.join(helpers.code_blocks('README.md', 'python'))
+  scope = {}
   assert 'gradaccum' not in code
   exec(code, scope)
   assert scope['optimizer'].step[...] == 1
@@ -103,3 +107,96 @@ def test_it_carries_the_models_state(readme):
   readme['train_step'](model, optimizer, batch, 4)
   assert dropout.rngs.count[...] == keys + 4
   assert helpers.gap(norm.mean[...], batch['x'][6:].mean(0)) < 1e-6
+
+
+def whole_batch_update(readme, model, batch):
+  """Returns the model after one plain `nnx.grad` step of SGD."""
+  model = copy.deepcopy(model)
+  optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+  grads = nnx.grad(readme['loss_fn'])(model, batch)
+  optimizer.update(model, optax.tree.scale(1 / batch['mask'].sum(), grads))
+  return model
+
+
+def scanned(readme, model, batch, k):
+  """Returns the model after the README's step of SGD, and the loss."""
+  model = copy.deepcopy(model)
+  optimizer = nnx.Optimizer(model, optax.sgd(1.0), wrt=nnx.Param)
+  loss = readme['train_step'](model, optimizer, batch, k)
+  return model, loss
+
+
+def test_the_plain_loop_makes_the_whole_batchs_update(readme):
+  batch = make_batch(np.arange(8) < 5)
+  model, optimizer = start()
+  expected = whole_batch_update(readme, model, batch)
+  micro_batches = input_pipeline.unstack(input_pipeline.cut(batch, 4))
+  readme['loop_step'](model, optimizer, micro_batches)
+  assert helpers.gap(model, expected) < 1e-6
+
+
+def test_both_sides_of_the_multisteps_diff_make_the_same_update(readme):
+  [diff] = helpers.code_blocks('README.md', 'diff')
+  batch = make_batch(np.arange(8) < 5)
+  micro_batches = input_pipeline.unstack(input_pipeline.cut(batch, 4))
+  for code in helpers.sides_of(diff):
+    model, _ = start()
+    expected = whole_batch_update(readme, model, batch)
+    names = {
+      'model': model,
+      'k': 4,
+      'superbatch': batch,
+      'micro_batches': micro_batches,
+    }
+    # Adam would hide a wrong scale.
+    exec(code.replace('adam(1e-3)', 'sgd(1.0)'), readme | names)
+    assert helpers.gap(model, expected) < 1e-6
+
+
+def test_a_layer_that_writes_its_weights_does_so_once(readme):
+  model = helpers.Normalising(3, 2)
+  batch = make_batch(np.ones(16))
+  trained, _ = scanned(readme, model, batch, k=4)
+  assert helpers.gap(trained, whole_batch_update(readme, model, batch)) < 1e-6
+
+
+def test_the_extra_forward_pass_is_compiled_away(readme):
+  def count_products(step):
+    lowered = step.lower(*start(), make_batch(np.ones(8)), 4)
+    return lowered.as_text().count('dot_general')
+
+  [code] = [
+    block
+    for block in helpers.code_blocks('README.md', 'python')
+    if 'lax.scan' in block
+  ]
+  assert code.count('\n  loss_fn(model') == 1
+  control = dict(readme)
+  exec(code.replace('\n  loss_fn(model', '\n  # '), control)
+  assert count_products(readme['train_step']) == count_products(
+    control['train_step']
+  )
+
+
+class IgnoresBlankRows(helpers.MaskedBatchNorm):
+  def __call__(self, x):
+    return super().__call__(x, mask=x.any(axis=1))
+
+
+def test_micro_batches_of_padding_change_neither_sum_nor_state(readme):
+  real = make_batch(np.ones(8)) | {
+    'x': np.random.default_rng(0).normal(size=(8, 5))
+  }
+  padded = jax.tree.map(lambda x: np.concatenate([x, 0 * x]), real)
+  ours = scanned(readme, IgnoresBlankRows(), padded, k=4)
+  expected = scanned(readme, IgnoresBlankRows(), real, k=2)
+  assert helpers.gap(ours, expected) < 1e-6
+
+
+@pytest.mark.parametrize('dtype', [bool, np.int32, np.float32])
+def test_labels_of_minus_100_are_ignored(readme, dtype):
+  batch = make_batch((np.arange(8) < 5).astype(dtype))
+  ignoring = batch | {'y': np.where(batch['mask'], batch['y'], -100)}
+  model, _ = start()
+  ours = scanned(readme, model, ignoring, k=4)
+  assert helpers.gap(ours, scanned(readme, model, batch, k=4)) == 0

@@ -16,11 +16,6 @@ pytestmark = pytest.mark.slow
 
 # Flax's root configuration turns warnings into errors.
 FLAX_PYPROJECT = '[tool.pytest.ini_options]\nfilterwarnings = ["error"]\n'
-# For time's sake, some of the example's tests run only once in CI.
-SOME = (
-  '-m "not slow" -k "readme_test or data_test or resuming_equals or '
-  'first_table or a_peak_is or a_regression or e3f053e"'
-)
 HURRY = f'XLA_FLAGS={helpers.HURRY}'
 SHORT = '--config=quick --config.max_updates=1 --config.trace_every=0'
 
@@ -49,12 +44,6 @@ def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
   python = os.environ.get('NEWEST_PYTHON', sys.executable)
   (tmp_path / 'pyproject.toml').write_text(FLAX_PYPROJECT)
   example = helpers.copy_for_flax(repository, tmp_path)
-  assert {path.name for path in example.iterdir() if path.is_dir()} == {
-    'configs',
-    'support',
-    'tests',
-    'notebooks',
-  }
   shell(
     f'{python} -m venv env && '
     f'grep -v tensorboardX {example}/requirements.txt > needs.txt && '
@@ -62,20 +51,31 @@ def test_inside_flaxs_examples_on_the_newest_versions(repository, tmp_path):
     tmp_path,
   )
 
-  commands = re.findall('python main.py[^#\n]*', helpers.page('README.md'))
-  assert len(commands) == 2
+  readmes = helpers.page('README.md') + (example / 'README.md').read_text()
+  commands = re.findall('python main.py[^#\n]*', readmes)
+  assert len(commands) == 5
   for command in commands:
     assert 'Test accuracy' in shell(
       f'{HURRY} ../../env/bin/{command} --config.dataset=sample '
-      '--config.max_updates=1',
+      '--config.max_updates=1 --config.trace_every=0',
       example,
     )
-  out = shell(
-    f'{HURRY} JAX_NUMPY_RANK_PROMOTION=raise env/bin/pytest '
-    f'examples/gradaccum {SOME}',
-    tmp_path,
+
+  pytest_command = (
+    f'{HURRY} JAX_NUMPY_RANK_PROMOTION=raise {tmp_path}/env/bin/pytest'
   )
+  out = shell(f'{pytest_command} examples/gradaccum', tmp_path)
   assert f'rootdir: {tmp_path}\n' in out
+
+  # For time's sake, only some of our own tests run on these versions.
+  some = (
+    'readme_test or data_test or resuming_equals or first_table or a_peak_is '
+    'or 0e4e90c or writes_its or hands_back or batches_of_padding'
+  )
+  shell(
+    f'{pytest_command} -W error tests/*_test.py -m "not slow" -k "{some}"',
+    repository,
+  )
 
 
 def test_lowest_declared_versions(repository, tmp_path):

@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 # These run in install_test.py, or are this suite, or are timings.
 ELSEWHERE = re.compile(
-  r'make (test|benchmark|notebooks)|benchmarks|FLAX|COPY|FLAGS|cuda|tpu'
+  r'make (test|benchmark|notebooks)|benchmarks|flax-example|FLAGS|cuda|tpu'
 )
 FORKED = 'models.py', 'train.py', 'input_pipeline.py'
 
@@ -60,24 +60,29 @@ def test_commands(repository):
   assert [*map(len, input_pipeline.load(repository / 'digits.npz'))] == [18, 2]
 
 
-def test_the_fork(repository):
-  for diff in helpers.code_blocks('docs/forking.md', 'diff'):
-    old, new = (
-      ''.join(line[1:] for line in diff.splitlines(True) if line[0] != other)
-      for other in '+-'
-    )
+def fork(repository, heading):
+  """Applies the edits under a heading, and returns what its commands print."""
+  section = helpers.page('docs/forking.md').split(f'\n## {heading}\n')[1]
+  section = section.split('\n## ')[0]
+  for diff in re.findall('```diff\n(.*?)```', section, re.S):
+    old, new = helpers.sides_of(diff)
     [path] = [
       path
       for path in map(repository.joinpath, FORKED)
       if old in path.read_text()
     ]
     path.write_text(path.read_text().replace(old, new))
-  [commands] = helpers.code_blocks('docs/forking.md', 'sh')
-  out = shell(
+
+  [commands] = re.findall('```sh\n(.*?)```', section, re.S)
+  return shell(
     f'rm -r gradaccum\nexport XLA_FLAGS={helpers.HURRY}\n'
     + commands.replace('python', sys.executable),
     repository,
   )
+
+
+def test_the_fork_for_images(repository):
+  out = fork(repository, 'Images')
   assert 'Updates so far: 10' in out
   assert 'explain' not in out
 
@@ -88,3 +93,21 @@ def test_the_fork(repository):
   assert row['difference'] < 1e-5
   assert row['conv_norm'] > 0
   assert len(list(workdir.glob('*.png'))) == 2
+
+
+def test_the_fork_for_text(repository):
+  assert 'explain' not in fork(repository, 'Text')
+
+  workdir = repository / 'runs' / 'text'
+  rows = helpers.lines(workdir / 'trace.jsonl')[:4]
+  assert len({row['examples'] for row in rows}) > 1
+  assert rows[-1]['difference'] < 1e-5
+  assert abs(rows[-1]['watched_mean']) > 1e-5
+
+  lines = [line.strip()[:64] for line in helpers.page('LICENSE').splitlines()]
+  lines = [line for line in lines if line]
+  training_lines = lines[len(lines) // 10 :]
+  first, *_, last = helpers.lines(workdir / 'metrics.jsonl')
+  assert first['examples'] == sum(map(len, training_lines))
+  assert first['examples_seen'] == len(training_lines)
+  assert last['test_loss'] < 0.7 * first['train_loss']

@@ -1,5 +1,9 @@
 """Runs the notebooks as Colab would. As a script, stores their outputs."""
 
+import base64
+import hashlib
+import http.server
+import itertools
 import json
 import os
 import pathlib
@@ -7,6 +11,7 @@ import re
 import shutil
 import sys
 import tempfile
+import threading
 import types
 
 import pitfalls_claims
@@ -68,8 +73,16 @@ def test_is_stored_small_with_outputs_and_no_local_paths(path):
   assert not re.search(r'[ "\'(]/(home|root|tmp|work|Users)/', path.read_text())
 
 
+def is_set_up(cell):
+  return cell.source.startswith('# @title Set up')
+
+
 def set_up_cell():
-  [source] = {code_cells(nbformat.read(p, 4))[0].source for p in NOTEBOOKS}
+  sources = []
+  for path in NOTEBOOKS:
+    [cell] = filter(is_set_up, nbformat.read(path, 4).cells)
+    sources.append(cell.source)
+  [source] = set(sources)
   return source
 
 
@@ -108,7 +121,8 @@ def test_set_up_takes_a_zip_after_a_wrong_one(repository, tmp_path, top):
     uploading(archive),
     set_up_cell(),
   )
-  assert 'Found no copy' in wrong and 'Found no copy' not in right
+  assert 'Found no copy' in wrong
+  assert 'Found no copy' not in right
   assert 'git archive -o gradaccum.zip' in right
   assert found.startswith(f'{tmp_path}/gradaccum-code')
 
@@ -118,7 +132,8 @@ def test_outside_colab_the_set_up_cell_explains_or_clones(repository, tmp_path):
     "GIT_URL = ''", f"GIT_URL = 'file://{repository}'"
   )
   alone, cloned, found = set_up(tmp_path, set_up_cell(), cloning)
-  assert 'beside this notebook' in alone and not cloned
+  assert 'beside this notebook' in alone
+  assert not cloned
   assert found.startswith(f'{tmp_path}/gradaccum-code')
 
 
@@ -145,9 +160,27 @@ def test_the_tutorial_arrives_at_the_readmes_answer():
   from helpers import code_blocks
 
   sources = '\n'.join(x.source for x in code_cells(nbformat.read(TUTORIAL, 4)))
-  _, *paragraphs, _ = code_blocks('README.md', 'python')[0].split('\n\n')
-  assert len(paragraphs) == 4 and all(x in sources for x in paragraphs)
+  loss, _, step, _ = code_blocks('README.md', 'python')
+  assert loss[loss.index('def loss_fn') :] in sources
+  assert step in sources
   assert not re.search(r'(import|from) gradaccum|docs/', sources)
+
+
+def pictures(notebook):
+  """Returns the files that cells ask to be stored as, with their contents."""
+  found = {}
+  for cell in code_cells(notebook):
+    if name := cell.metadata.get('store_picture_as'):
+      encoded = cell.outputs[-1].data['image/png']
+      found[HERE.parents[1] / name] = base64.b64decode(encoded)
+  return found
+
+
+def test_the_readmes_pictures_are_the_tutorials():
+  stored = pictures(nbformat.read(TUTORIAL, 4))
+  assert len(stored) == 2
+  for file, body in stored.items():
+    assert file.read_bytes() == body
 
 
 # The first tutorial's shortest loops need `nnx.grad` to return a `State`.
@@ -211,6 +244,10 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
   content.mkdir()
   shell(f'git archive -o {content}/gradaccum.zip HEAD', repository)
 
+  (tmp_path / 'empty').mkdir()
+  run_first_part(tmp_path / 'empty', 'colab', monkeypatch)
+  assert set(shell('env/bin/pip freeze', tmp_path).split()) == before
+
   # The first notebook needs only the example, so it runs in the copy for Flax.
   example = helpers.copy_for_flax(repository, tmp_path / 'flax')
   run_whole(TUTORIAL, example / 'notebooks', 'colab')
@@ -232,6 +269,47 @@ def test_on_colabs_versions(repository, tmp_path, monkeypatch):
     f'{tmp_path}/env/bin/python -m pytest -qm "not slow" {CORE}',
     repository,
   )
+
+
+def run_first_part(folder, kernel, monkeypatch):
+  """Runs the tutorial up to the trainer, with its download from loopback."""
+  body = (HERE.parents[1] / 'support' / 'sample.npz').read_bytes()
+  requests = []
+
+  class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+      requests.append(self.path)
+      self.send_response(200)
+      self.end_headers()
+      self.wfile.write(body)
+
+    def log_message(self, *_):
+      pass
+
+  notebook = nbformat.read(TUTORIAL, 4)
+  notebook.cells = list(
+    itertools.takewhile(lambda cell: not is_set_up(cell), notebook.cells)
+  )
+  [download] = [cell for cell in notebook.cells if 'MNIST_URL' in cell.source]
+  monkeypatch.setenv('no_proxy', '127.0.0.1')
+  with http.server.HTTPServer(('127.0.0.1', 0), Handler) as server:
+    threading.Thread(target=server.serve_forever).start()
+    try:
+      url = f'http://127.0.0.1:{server.server_port}'
+      download.source = re.sub("https://[^']*", url, download.source)
+      with pytest.raises(
+        nbclient.exceptions.CellExecutionError, match='is damaged'
+      ):
+        execute(
+          nbformat.v4.new_notebook(cells=[download.copy()]), folder, kernel
+        )
+
+      sha256 = hashlib.sha256(body).hexdigest()
+      download.source = re.sub('[0-9a-f]{64}', sha256, download.source)
+      run(notebook, [], [], folder, kernel)
+    finally:
+      server.shutdown()
+  assert len(requests) == 2
 
 
 def read_shortened(path):
@@ -267,7 +345,8 @@ def run(notebook, more_cells, more_verdicts, folder, kernel='python3'):
   assert list(verdicts(notebook)) == stored + more_verdicts
   assert not [
     output.text
-    for cell in code_cells(notebook)[1:]
+    for cell in code_cells(notebook)
+    if not is_set_up(cell)
     for output in cell.outputs
     if output.get('name') == 'stderr'
   ]
@@ -299,4 +378,7 @@ if __name__ == '__main__':
     if path.stem in sys.argv[1:] or not sys.argv[1:]:
       # In an empty folder beside the code, no earlier run shows in the outputs.
       with tempfile.TemporaryDirectory(dir=HERE.parents[1]) as folder:
-        nbformat.write(execute(nbformat.read(path, 4), folder), path)
+        notebook = execute(nbformat.read(path, 4), folder)
+      nbformat.write(notebook, path)
+      for file, body in pictures(notebook).items():
+        file.write_bytes(body)

@@ -1,0 +1,57 @@
+"""The example and the toolkit each judge memory. Their answers are equal."""
+
+import types
+
+import jax
+import pytest
+
+from gradaccum.measure import memory as toolkit_memory
+from gradaccum.measure import room
+from support import memory
+
+DETAILS = 'anon 7\nactive_file 30\ninactive_file 20\ntotal_active_file 999\n'
+VERSION_1 = (
+  'memory/memory.limit_in_bytes',
+  'memory/memory.usage_in_bytes',
+  'memory/memory.stat',
+)
+VERSION_2 = 'memory.max', 'memory.current', 'memory.stat'
+
+
+@pytest.mark.parametrize(
+  'names, limit, free',
+  [
+    (VERSION_1, '1000', 350),
+    (VERSION_2, '1000', 350),
+    (VERSION_2, 'max', 5000),
+    ((), '', 5000),
+  ],
+)
+def test_free_memory_in_a_container(tmp_path, monkeypatch, names, limit, free):
+  (tmp_path / 'memory').mkdir()
+  for name, text in zip(names, (f'{limit}\n', '700\n', DETAILS), strict=False):
+    (tmp_path / name).write_text(text)
+  monkeypatch.setattr(
+    'psutil.virtual_memory', lambda: types.SimpleNamespace(available=5000)
+  )
+  monkeypatch.setattr(memory, '_CGROUP', tmp_path)
+  monkeypatch.setattr(room, '_CGROUP', tmp_path)
+  assert memory.allowed_bytes(limit_mb=0) == free
+  assert room.available(limit_mb=0) == free
+
+
+@pytest.mark.parametrize(
+  'error, expected',
+  [
+    (MemoryError(), True),
+    (jax.errors.JaxRuntimeError('RESOURCE_EXHAUSTED: Ran out of memory'), True),
+    (ValueError('INTERNAL: Out of memory allocating 8 bytes'), True),
+    (jax.errors.JaxRuntimeError('NOT_FOUND: No valid config found'), True),
+    (jax.errors.JaxRuntimeError('INTERNAL: Autotuning failed'), True),
+    (jax.errors.JaxRuntimeError('UNIMPLEMENTED: no such operation'), False),
+    (ValueError('shapes do not match'), False),
+  ],
+)
+def test_which_errors_mean_out_of_memory(error, expected):
+  assert memory.is_out_of_memory(error) == expected
+  assert toolkit_memory.is_out_of_memory(error) == expected
