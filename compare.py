@@ -35,6 +35,10 @@ CreateOptimizer = Callable[
   [ConfigDict, int], tuple[optax.GradientTransformation, optax.Schedule]
 ]
 
+_ACCUMULATING = 'loop', 'multisteps', 'scan'
+# Values of k to show beside the config's own.
+_SMALL_K = 4
+_LARGE_K = 16
 _ROUNDS = 7
 _SECONDS_PER_TURN = 0.05
 
@@ -48,10 +52,10 @@ class Case(NamedTuple):
 
 
 class Point(NamedTuple):
-  """A case's place in a sweep. A case may have several."""
+  """One point of the picture."""
 
   sweep: str
-  k: int  # On the sweep's axis. The case's own k is 1 for `none`.
+  k: int  # Its x value. `none` is drawn there too, but it runs with k = 1.
   case: Case
 
 
@@ -79,7 +83,10 @@ def sweep(
   sgd = tx if is_plain_sgd else optax.sgd(config.learning_rate)
 
   k = _nearest_k(config.batch_size, config.accum_steps)
-  points = list(_points(config.batch_size, k))
+  points = [
+    *_fixed_batch_points(config.batch_size, k),
+    *_fixed_micro_batch_points(config.batch_size, k),
+  ]
 
   with workdirs.use(workdir) as path:
     console.say(f'Comparing under {config.optimizer}, on {summary.devices()}.')
@@ -171,7 +178,7 @@ class Trial:
         )
       return model
 
-    self.fits = False
+    self.fits = False  # We get here only if the block ran out of memory.
     return None
 
 
@@ -188,7 +195,8 @@ def _compare_weights(
   """Returns how far each case ends from `none`, and the possible causes."""
   differences = {}
   causes = []
-  whole_batch_weights = {}  # By batch size. `none` comes first at each.
+  # By batch size. This relies on `none` being the first case of each size.
+  whole_batch_weights = {}
   for case, trial in trials.items():
     model = trial.update_once(sgd)
     if model is None:
@@ -219,22 +227,29 @@ def _row(point: Point, trial: Trial, difference: float | None) -> Row:
   )
 
 
-def _points(batch_size: int, config_k: int) -> Iterator[Point]:
-  """Yields both sweeps. Each passes through the config's own k."""
-  small_k = _nearest_k(batch_size, 4)
-  large_k = _nearest_k(batch_size, 16)
+def _fixed_batch_points(batch_size: int, config_k: int) -> Iterator[Point]:
+  """Cuts one batch three ways: k = 1, the config's k, and another k."""
+  small_k = _nearest_k(batch_size, _SMALL_K)
+  large_k = _nearest_k(batch_size, _LARGE_K)
   other_k = large_k if config_k <= small_k else small_k
+
   yield Point('batch', 1, Case('none', batch_size, 1))
   for k in sorted({1, config_k, other_k}):
-    for accumulation in 'loop', 'multisteps', 'scan':
+    for accumulation in _ACCUMULATING:
       yield Point('batch', k, Case(accumulation, batch_size, k))
 
+
+def _fixed_micro_batch_points(
+  batch_size: int, config_k: int
+) -> Iterator[Point]:
+  """Puts more and more of the config's micro-batches into one update."""
   micro_batch_size = batch_size // config_k
-  largest_k = 8 if config_k <= 4 else config_k
+  largest_k = 2 * _SMALL_K if config_k <= _SMALL_K else config_k
+
   for k in sorted({1, 2, config_k, largest_k}):
     size = k * micro_batch_size
     yield Point('micro_batch', k, Case('none', size, 1))
-    for accumulation in 'loop', 'multisteps', 'scan':
+    for accumulation in _ACCUMULATING:
       yield Point('micro_batch', k, Case(accumulation, size, k))
 
 

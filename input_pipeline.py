@@ -35,7 +35,8 @@ def load(dataset: str | os.PathLike[str]) -> tuple[Split, Split]:
 
 def read(dataset: str) -> tuple[ImagesAndLabels, ImagesAndLabels]:
   """Finds the data that `config.dataset` names."""
-  # `MNIST` means `mnist`, unless there is a folder of that very name.
+  # Our own names may have capitals, unless such a path exists. A folder whose
+  # name is exactly one of ours must be written with `./`.
   name = dataset if os.path.exists(dataset) else dataset.lower()
   if name == 'sample':
     with np.load(SAMPLE) as sample:
@@ -70,7 +71,7 @@ def describe(train_set: Split, test_set: Split) -> DataInfo:
     num_classes = max(num_classes, 10)
 
   checksum = trees.checksum(
-    [*vars(train_set).values(), *vars(test_set).values()]
+    [train_set.images, train_set.labels, test_set.images, test_set.labels]
   )
   return DataInfo(image_shape, num_classes, checksum)
 
@@ -110,11 +111,11 @@ def batches(
 
 
 def superbatches(
-  split: Split, batch_size: int, seed: int, first_step: int
+  split: Split, batch_size: int, seed: int, batches_to_skip: int
 ) -> Iterator[Batch]:
-  """Yields epoch after epoch, leaving out the first `first_step` batches."""
+  """Yields epoch after epoch, each shuffled anew."""
   updates_per_epoch = math.ceil(len(split) / batch_size)
-  first_epoch, start = divmod(first_step, updates_per_epoch)
+  first_epoch, start = divmod(batches_to_skip, updates_per_epoch)
   for epoch in itertools.count(first_epoch):
     yield from batches(split, batch_size, seed=(seed, epoch), start=start)
     start = 0
@@ -138,9 +139,15 @@ def unstack(micro_batches: Batch) -> list[Batch]:
 
 
 def over_devices(batch: Batch) -> Batch:
-  """Deals the examples out to the devices. XLA adds up their results."""
+  """Shards the examples over the devices. XLA adds up their results."""
   if jax.device_count() == 1:
     return batch
   mesh = jax.sharding.Mesh(jax.devices(), 'devices')
   by_example = jax.NamedSharding(mesh, jax.P('devices'))
   return jax.lax.with_sharding_constraint(batch, by_example)
+
+
+def one_devices_share(batch: Batch) -> Batch:
+  """Returns the examples that `over_devices` gives to the first device."""
+  rows = len(batch['mask']) // jax.device_count()
+  return jax.tree.map(lambda x: x[:rows], batch)

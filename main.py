@@ -1,8 +1,9 @@
 """python %s --workdir=runs/quick --config=quick
 
 That command trains on a bundled sample of MNIST, with gradient accumulation.
-Add --config.accumulation=multisteps to flip the switch.
+Add --config.accumulation=multisteps to use optax.MultiSteps, not lax.scan.
 """
+# --help prints the text above, with this file's name in place of %s.
 
 import inspect
 import sys
@@ -53,7 +54,7 @@ def parse_config(argv: list[str]) -> None:
   # in missing keys. So we read the file, and hand its flag the result.
   config = settings.read_file(FLAGS.config)
   slips.check_flag_names(argv[1:], config)
-  del FLAGS.config
+  del FLAGS.config  # Our flag makes way for that one, of the same name.
   with slips.explain_overrides(config):
     config_flags.DEFINE_config_dict('config', config, sys_argv=argv)
     _, *unused = FLAGS(argv)
@@ -93,7 +94,10 @@ def main(argv: list[str]) -> None:
   except Exception as error:
     if not memory.is_out_of_memory(error):
       raise
-    sys.exit(f'Error: {error}\nIf memory is short, raise accum_steps.')
+    sys.exit(
+      f'Error: {error}\nIf memory is short, accumulate with a larger '
+      'accum_steps, or lower memory_limit_mb if you have set it.'
+    )
 
 
 if __name__ == '__main__':

@@ -17,7 +17,7 @@ from support import cpu_conv, InputError
 
 
 class CNN(nnx.Module):
-  """Its activations outweigh its weights, so accumulation saves memory."""
+  """Its activations take more memory than its weights: accumulation helps."""
 
   def __init__(
     self,
@@ -36,7 +36,7 @@ class CNN(nnx.Module):
       nnx.Conv,
       kernel_size=(3, 3),
       use_bias=norm != 'batch',  # BatchNorm would cancel a bias.
-      conv_general_dilated=cpu_conv.conv,  # The same result, sooner on a CPU.
+      conv_general_dilated=cpu_conv.conv,  # Faster on a CPU.
       rngs=rngs,
     )
     self.conv1 = conv(channels, 32)
@@ -66,7 +66,7 @@ class CNN(nnx.Module):
 
 
 class MLP(nnx.Module):
-  """Its weights outweigh its activations, so accumulation costs memory."""
+  """Its weights take more memory than its activations: accumulation hurts."""
 
   def __init__(
     self,
@@ -111,7 +111,7 @@ class Norm(nnx.Module):
       self.batch = nnx.BatchNorm(
         features,
         momentum=0.9,
-        use_fast_variance=False,  # The fast one loses a digit.
+        use_fast_variance=False,  # The fast one is less precise.
         rngs=rngs,
       )
     elif kind != 'none':
@@ -121,14 +121,27 @@ class Norm(nnx.Module):
     if self.kind == 'group':
       return self.group(x)
     if self.kind == 'batch':
-      if mask is not None:
-        mask = jnp.expand_dims(mask, range(1, x.ndim))  # [n, 1, ..., 1]
-      return self.batch(x, mask=mask)
+      return self._batch_norm(x, mask)
+    return x
+
+  def _batch_norm(self, x: jax.Array, mask: jax.Array | None) -> jax.Array:
+    if mask is None:
+      return self.batch(x)
+
+    # With no real example, the statistics would be 0 / 0. In that case, let
+    # the padding in, and then put the old running averages back.
+    is_empty = ~mask.any()
+    old_mean = self.batch.mean[...]
+    old_var = self.batch.var[...]
+    mask = jnp.expand_dims(mask | is_empty, range(1, x.ndim))  # [n, 1, ..., 1]
+    x = self.batch(x, mask=mask)
+    self.batch.mean[...] = jnp.where(is_empty, old_mean, self.batch.mean[...])
+    self.batch.var[...] = jnp.where(is_empty, old_var, self.batch.var[...])
     return x
 
 
 class Dropout(nnx.Module):
-  """Dropout whose masks follow the examples, however the batch is split."""
+  """Dropout with a key for each example, so that it doesn't depend on k."""
 
   def __init__(self, rate: float) -> None:
     self.rate = rate

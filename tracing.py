@@ -1,10 +1,11 @@
 """Observes a micro-step: its gradients, and its memory pass by pass.
 
-The gradients are observed inside the compiled calls that train. The memory
-can't be, so `replay` runs each forward and backward pass again, by itself.
+The gradients are observed inside the compiled calls that train. Memory can't be
+measured there, so `replay` runs each forward and backward pass by itself.
 """
 
 import copy
+import functools
 from typing import NamedTuple
 
 from flax import nnx
@@ -18,16 +19,19 @@ from support import arrays, console, memory, sizes, trees, watched
 from support.types import (
   Batch,
   Comparison,
+  LossFn,
   MemoryReading,
   Observation,
   PyTree,
+  Record,
   Replay,
   ScoreFn,
   Strategy,
   Switch,
 )
 
-# Momentum that decays at once. Its state is just the last gradient that it got.
+# An optimizer whose state is the last gradient that it received. We use it to
+# read that gradient back.
 KEEP_GRADIENT = optax.trace(decay=0)
 
 
@@ -59,7 +63,8 @@ def observe_multisteps(
   count: jax.Array,
 ) -> Observation:
   """Like `observe`, where the sum is in the state of an `optax.MultiSteps`."""
-  # That sum lacks this micro-step's gradient, and is already divided by count.
+  # MultiSteps holds the earlier gradients, each divided by `count`. Undo that
+  # division, and add this gradient.
   earlier = trees.by_name(optimizer.opt_state.acc_grads)
   earlier = optax.tree.scale(count, earlier)
   accumulator = optax.tree.add(earlier, trees.by_name(grads))
@@ -79,7 +84,7 @@ def passes(
       reading is this, plus the arrays that the passes have left alive.
 
   Returns:
-    The readings, in bytes on one device, and the mean loss and its gradient.
+    The readings, in bytes, and the mean loss and its gradient.
   """
   graphdef = nnx.graphdef(model)
   weights = nnx.state(model, nnx.Param)
@@ -90,18 +95,17 @@ def passes(
     loss, record = jax.jit(score)(model_copy, batch)
     return loss, record['count']
 
-  # While this list exists, none of its arrays can be freed and spoil a reading.
+  # Keep these alive. If one were freed now, the readings would be too low.
   earlier_arrays = jax.live_arrays()
 
   def new_bytes() -> int:
-    alive = memory.bytes_per_device(jax.live_arrays())
-    return alive - memory.bytes_per_device(earlier_arrays)
+    return trees.nbytes(jax.live_arrays()) - trees.nbytes(earlier_arrays)
 
   # `backward` is a function, and the arrays that it keeps are the activations.
   loss, backward, count = jax.vjp(forward, weights, has_aux=True)
   activation_bytes = new_bytes()
 
-  (grads,) = backward(np.ones((), loss.dtype))
+  (grads,) = backward(np.ones((), loss.dtype))  # d loss / d loss is 1.
   del backward  # Frees the activations.
   gradient_bytes = new_bytes()
 
@@ -117,13 +121,14 @@ def passes(
 
 def replay(
   config: ConfigDict,
+  loss_fn: LossFn,
   score: ScoreFn,
   switch: Switch,
   model: nnx.Module,
   micro_batches: Batch,
   estimator: sizes.Estimator,
 ) -> Replay:
-  """Measures the update that is about to be made, as far as memory allows."""
+  """Measures the coming update. Skips any measurement that would not fit."""
   batches = input_pipeline.unstack(micro_batches)
   k = len(batches)
   if jax.process_count() > 1:
@@ -134,19 +139,45 @@ def replay(
   with memory.skip_if_it_runs_out('the replay'):
     require_room(config, estimator.sizes(config.accumulation, k)['peak'])
     held = estimator.held_bytes(k)
-    readings = [passes(score, model, batch, held).memory for batch in batches]
+    readings = [
+      read_one_device(loss_fn, model, batch, held) for batch in batches
+    ]
 
   comparison = None
   if readings and k > 1:
     with memory.skip_if_it_runs_out('the whole batch'):
       require_room(config, estimator.sizes('none', k=1)['peak'])
       superbatch = jax.tree.map(np.concatenate, micro_batches)
-      whole = passes(score, model, superbatch, estimator.held_bytes(k=1))
+      held = estimator.held_bytes(k=1)
+      whole = passes(score, model, superbatch, held)
+      if jax.device_count() > 1:  # That reading was of all the devices.
+        reading = read_one_device(loss_fn, model, superbatch, held)
+        whole = whole._replace(memory=reading)
+
       strategy = switch(config.accumulation, KEEP_GRADIENT, k)
       accumulated = received_gradient(strategy, model, micro_batches)
       comparison = compare(accumulated, whole)
 
   return Replay(readings, comparison)
+
+
+def read_one_device(
+  loss_fn: LossFn, model: nnx.Module, batch: Batch, held: int
+) -> MemoryReading:
+  """Reads the memory of the passes over one device's share of the batch."""
+  share = input_pipeline.one_devices_share(batch)
+  return passes(without_sharding(loss_fn), model, share, held).memory
+
+
+@functools.cache  # A new function would have to be compiled anew.
+def without_sharding(loss_fn: LossFn) -> ScoreFn:
+  """Returns a `train.score` that doesn't spread the batch over the devices."""
+
+  def score(model: nnx.Module, batch: Batch) -> tuple[jax.Array, Record]:
+    loss, count, metrics = loss_fn(model, batch)
+    return loss, Record(loss=loss, count=count, metrics=metrics)
+
+  return score
 
 
 def require_room(config: ConfigDict, peak: int | None) -> None:
@@ -166,7 +197,7 @@ def require_room(config: ConfigDict, peak: int | None) -> None:
 def received_gradient(
   strategy: Strategy, model: nnx.Module, micro_batches: Batch
 ) -> list[np.ndarray]:
-  """Updates a copy of the model. Returns what `KEEP_GRADIENT` was given."""
+  """Updates a copy of the model, and returns the gradient that `tx` got."""
   model = copy.deepcopy(model)
   optimizer = nnx.Optimizer(model, strategy.tx, wrt=nnx.Param)
   strategy.update(model, optimizer, micro_batches)
@@ -210,7 +241,7 @@ def possible_causes(model: nnx.Module) -> list[str]:
 
   if jax.default_backend() != 'cpu':
     causes.append(
-      "an accelerator's coarse matrix products, unless you have set "
+      'reduced precision in matrix products, unless you have set '
       'JAX_DEFAULT_MATMUL_PRECISION=highest'
     )
   return causes

@@ -2,11 +2,14 @@
 
 Each *update* of the optimizer learns from one large batch, the *superbatch*. To
 save memory, that is cut into k *micro-batches*. A *micro-step* takes the
-gradient of one of those, and adds it to a running sum, the *accumulator*. One
-rule gives the update that a single pass over the superbatch would: sum the
-loss, sum the count of examples, divide once.
+gradient of one of those, and adds it to a running sum, the *accumulator*.
 
-`scan_update` and `multisteps_update` are the two usual ways to follow it.
+To get the gradient that a single pass over the superbatch would give, each
+micro-step differentiates its *summed* loss, and we divide by the number of
+examples in the whole superbatch. In short: sum the loss, sum the count, divide
+once.
+
+`scan_update` and `multisteps_update` are the two usual ways to do that.
 `switch` chooses one, and `train_and_evaluate` has the training loop.
 """
 
@@ -25,6 +28,7 @@ from support import (
   arrays,
   console,
   guards,
+  InputError,
   logs,
   resuming,
   scores,
@@ -41,16 +45,15 @@ from support.types import (
   Batch,
   Folder,
   Metrics,
-  PyTree,
   Record,
   Scores,
   Strategy,
 )
 import tracing
 
-# A model's arrays are its weights, each an `nnx.Param`, and its *state*: what
-# the forward pass may change, such as BatchNorm's averages.
-STATE = nnx.Not(nnx.Param)
+# A model has weights, each an `nnx.Param`. Its other arrays are its *state*,
+# which the forward pass may change: BatchNorm's averages, for example.
+NOT_WEIGHTS = nnx.Not(nnx.Param)  # A filter that selects the state.
 
 
 class Loss(NamedTuple):
@@ -84,14 +87,15 @@ def create_model(
 
 def loss_fn(model: nnx.Module, batch: Batch) -> Loss:
   """Returns the *summed* loss, the count of examples, and the metrics."""
-  # An epoch's last batch is padded to the usual size. The mask is false there,
-  # so that the loss and BatchNorm skip it. `key` seeds each example's dropout.
+  # The mask is true for real examples. It is false for the padding that fills
+  # up an epoch's last batch, which the loss and BatchNorm must skip.
   mask = batch['mask']
   labels = batch['label']
+  # Each example has a random key of its own, for dropout.
   logits = model(batch['image'] / 255, mask, batch['key'])
 
   losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
-  assert losses.shape == mask.shape  # Or they would broadcast, in silence.
+  assert losses.shape == mask.shape  # Broadcasting would give a wrong sum.
   accuracy = metrics.Accuracy.from_model_output(
     logits=logits, labels=labels, mask=mask
   )
@@ -99,61 +103,61 @@ def loss_fn(model: nnx.Module, batch: Batch) -> Loss:
 
 
 def score(model: nnx.Module, batch: Batch) -> tuple[jax.Array, Record]:
-  """Runs `loss_fn` on all devices. Returns the loss, and a *record* to log."""
-  batch = input_pipeline.over_devices(batch)
+  """Returns the summed loss to differentiate, and a *record* to log."""
+  batch = input_pipeline.over_devices(batch)  # If there are several.
   loss, count, batch_metrics = loss_fn(model, batch)
   return loss, Record(loss=loss, count=count, metrics=batch_metrics)
 
 
 def micro_step(model: nnx.Module, batch: Batch) -> tuple[nnx.State, Record]:
   """Returns the gradient of one micro-batch's summed loss, and its record."""
-  guards.refuse_written_weights(score, model, batch)
-  state_before = nnx.clone(nnx.state(model, STATE))
+  guards.refuse_written_weights(score, model, batch)  # Only a check.
+  state_before = nnx.clone(nnx.state(model, NOT_WEIGHTS))
 
-  # `has_aux` passes the record through. `allow_int` tolerates integer state.
+  # The forward pass keeps values for the backward pass, the *activations*. They
+  # exist only during this call, and that is how accumulation saves memory.
+  # `has_aux` says that `score` returns a record beside the loss.
   grads, record = nnx.grad(score, has_aux=True, allow_int=True)(model, batch)
+  # In NNX's tree mode, `nnx.grad` covers the state too, integers included. That
+  # is why we allow those above, and keep only the weights' gradients here.
   grads = nnx.state(grads, nnx.Param)
+
   # Add any number to the record, and it appears in trace.jsonl. For example:
   # record['largest'] = optax.tree.norm(grads, ord='inf')
-
-  # A micro-batch of nothing but padding must leave no trace. Its gradient is
-  # 0, or NaN if a layer such as BatchNorm divides by the number of examples.
-  is_empty = record['count'] == 0
-  grads = optax.tree.where(is_empty, zero_nans(grads), grads)
-  record = optax.tree.where(is_empty, zero_nans(record), record)
-  state = optax.tree.where(is_empty, state_before, nnx.state(model, STATE))
-  nnx.update(model, state)
-  return grads, record
+  return undo_if_all_padding(model, state_before, grads, record)
 
 
-# *Donating* the model and the optimizer lets new arrays overwrite the old.
+# *Donating* arguments 0 and 1, the model and the optimizer, lets JAX reuse
+# their memory for their new values.
 @nnx.jit(donate_argnums=(0, 1))
 def scan_update(
   model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch
 ) -> Record:
   """The first way: one compiled call loops over the k micro-batches."""
   # A compiled loop can't change an object made outside it. So take the model
-  # apart, and let each turn of the loop put together a copy of its own.
+  # apart, and let each turn of the loop put together a model of its own.
   graphdef = nnx.graphdef(model)  # Its structure, without the arrays.
   weights = nnx.state(model, nnx.Param)
-  state = nnx.state(model, STATE)
+  state = nnx.state(model, NOT_WEIGHTS)
 
   # `lax.scan` runs `carry, record = turn(carry, batch)` for each micro-batch.
   # It returns the last carry, and the k records stacked into arrays.
   def turn(carry: Carry, batch: Batch) -> tuple[Carry, Record]:
     accumulator, state = carry
-    copy = nnx.merge(graphdef, weights, state, copy=True)  # Copies no array.
-    grads, record = micro_step(copy, batch)  # Its activations end here.
+    # `copy=True` makes new objects, but they share the arrays: no memory cost.
+    turn_model = nnx.merge(graphdef, weights, state, copy=True)
+    grads, record = micro_step(turn_model, batch)
     accumulator = optax.tree.add(accumulator, grads)  # Sum.
-    record['observed'] = tracing.observe(copy, grads, accumulator)
-    return Carry(accumulator, nnx.state(copy, STATE)), record
+    record['observed'] = tracing.observe(turn_model, grads, accumulator)
+    return Carry(accumulator, nnx.state(turn_model, NOT_WEIGHTS)), record
 
-  zeros = optax.tree.zeros_like(weights, float)  # JAX's `float` is float32.
+  # Sum in JAX's `float`, which is float32. A sum in 16 bits would lose digits.
+  zeros = optax.tree.zeros_like(weights, float)
   carry, records = jax.lax.scan(turn, Carry(zeros, state), micro_batches)
   nnx.update(model, carry.state)
 
-  count = records['count'].sum(dtype=float)  # Count.
-  grads = divide(carry.accumulator, count, like=weights)  # Divide once.
+  count = records['count'].sum(dtype=float)  # Count the real examples.
+  grads = divide(carry.accumulator, count, dtypes_of=weights)  # Divide once.
   optimizer.update(model, grads)
   return records
 
@@ -162,7 +166,9 @@ def multisteps_update(
   model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch
 ) -> Record:
   """The second way: k compiled calls. `optax.MultiSteps` holds the sum."""
-  count = micro_batches['mask'].sum(dtype=float)  # Count, as `loss_fn` does.
+  # Even the first call needs the whole superbatch's count. So we count in
+  # advance, from the mask, which must be how `loss_fn` counts too.
+  count = micro_batches['mask'].sum(dtype=float)
   records = []
   for batch in input_pipeline.unstack(micro_batches):
     records.append(multisteps_turn(model, optimizer, batch, count))
@@ -179,10 +185,12 @@ def multisteps_turn(
     model, grads, optimizer, count
   )
 
-  # MultiSteps runs the optimizer as soon as it has the sum, so we divide first:
-  # a / count + b / count is (a + b) / count.
-  optimizer.update(model, divide(grads, count, like=grads))  # Divide, and sum.
+  # MultiSteps adds up what we give it, and applies the sum in the k-th call. So
+  # we can't divide afterwards. Dividing each gradient by the superbatch's count
+  # comes to the same: a / count + b / count is (a + b) / count.
+  optimizer.update(model, divide(grads, count, dtypes_of=grads))
 
+  # Only for the log. `[...]` reads the array in an `nnx.Variable`.
   record['divisor'] = count
   record['mini_step'] = optimizer.opt_state.mini_step[...]
   record['gradient_step'] = optimizer.opt_state.gradient_step[...]
@@ -192,7 +200,7 @@ def multisteps_turn(
 def loop_update(
   model: nnx.Module, optimizer: nnx.Optimizer, micro_batches: Batch
 ) -> Record:
-  """To compare with: a loop in Python, as people write it in PyTorch."""
+  """A third way, for comparison: a loop in Python, as is usual in PyTorch."""
   accumulator = optax.tree.zeros_like(nnx.state(model, nnx.Param), float)
   records = []
   for batch in input_pipeline.unstack(micro_batches):
@@ -222,21 +230,37 @@ def loop_end(
   counts: jax.Array,
 ) -> None:
   weights = nnx.state(model, nnx.Param)
-  count = counts.sum(dtype=float)  # Count.
-  grads = divide(accumulator, count, like=weights)  # Divide once.
+  count = counts.sum(dtype=float)  # Count the real examples.
+  grads = divide(accumulator, count, dtypes_of=weights)  # Divide once.
   optimizer.update(model, grads)
 
 
-def divide(sums: nnx.State, count: jax.Array, like: nnx.State) -> nnx.State:
-  """Returns `sums / count` in the types of `like`; 0 if nothing was counted."""
+def divide(
+  sums: nnx.State, count: jax.Array, dtypes_of: nnx.State
+) -> nnx.State:
+  """Returns `sums / count` in the given dtypes, or 0 if the count is 0."""
   scale = jnp.where(count > 0, 1 / count, 0)
   means = optax.tree.scale(scale, sums)
-  return optax.tree.cast_like(means, like)
+  return optax.tree.cast_like(means, dtypes_of)
 
 
-def zero_nans(tree: PyTree) -> PyTree:
-  """Replaces each NaN or infinity with 0."""
-  return jax.tree.map(lambda x: jnp.nan_to_num(x, posinf=0, neginf=0), tree)
+def undo_if_all_padding(
+  model: nnx.Module, state_before: nnx.State, grads: nnx.State, record: Record
+) -> tuple[nnx.State, Record]:
+  """Keeps a micro-batch with no real examples from changing anything.
+
+  Its gradient should be 0. But a layer such as BatchNorm computes 0 / 0 there,
+  and the NaNs would reach the gradient, the record and the model's state.
+  """
+  is_empty = record['count'] == 0
+  state_after = nnx.state(model, NOT_WEIGHTS)
+  nnx.update(model, optax.tree.where(is_empty, state_before, state_after))
+
+  def clean(array: jax.Array) -> jax.Array:
+    finite = jnp.nan_to_num(array, nan=0, posinf=0, neginf=0)
+    return jnp.where(is_empty, finite, array)
+
+  return jax.tree.map(clean, grads), jax.tree.map(clean, record)
 
 
 @jax.jit
@@ -248,7 +272,7 @@ def stack(records: list[Record]) -> Record:
 def create_optimizer(
   config: ConfigDict, updates_per_epoch: int
 ) -> tuple[optax.GradientTransformation, optax.Schedule]:
-  """Returns Optax's optimizer, which gets one mean gradient per update."""
+  """Returns Optax's optimizer, known as `tx`, and its learning rates."""
   updates = config.num_epochs * updates_per_epoch
   cosine = optax.warmup_cosine_decay_schedule(
     init_value=config.learning_rate / 10,
@@ -263,6 +287,7 @@ def create_optimizer(
 
   sgd = optax.chain(
     optax.add_decayed_weights(config.weight_decay),
+    # None, unlike 0, spares the memory for the momentum.
     optax.sgd(schedule, config.momentum or None),
   )
   adamw = optax.adamw(schedule, weight_decay=config.weight_decay)
@@ -275,12 +300,18 @@ def create_optimizer(
 def evaluate(
   model: nnx.Module, split: input_pipeline.Split, micro_batch_size: int
 ) -> Scores:
-  """Scores a micro-batch at a time, or it would need the memory just saved."""
+  """Returns the mean loss and metrics over a data set.
+
+  It takes a micro-batch at a time, so that it needs no more memory than
+  training does.
+  """
   model = nnx.clone(model)
   model.eval()
+  # `jax.jit` will do, since there are no changes to the model to keep.
+  compiled_score = jax.jit(score)
   records = []
   for batch in input_pipeline.batches(split, micro_batch_size):
-    _, record = jax.jit(score)(model, batch)
+    _, record = compiled_score(model, batch)
     records.append(record)
   return scores.average(records)
 
@@ -288,13 +319,17 @@ def evaluate(
 def switch(
   accumulation: str, tx: optax.GradientTransformation, k: int
 ) -> Strategy:
-  """The switch: returns the function that makes an update, and its optimizer.
+  """The switch: returns the update function, and the `tx` to use with it.
 
   `compiled` lists the jitted functions that the update calls, so that we can
   ask the compiler how much memory they need.
   """
+  if accumulation in ('scan', 'none'):  # For 'none', k is 1.
+    return Strategy(scan_update, tx, compiled=[scan_update])
+
   if accumulation == 'multisteps':
-    # By default MultiSteps divides by k, which is wrong if the counts differ.
+    # By default MultiSteps averages the k gradients. That is wrong if the
+    # micro-batches have different numbers of real examples.
     summing_tx = optax.MultiSteps(
       tx, k, use_grad_mean=False, accumulator_dtype=float
     )
@@ -303,8 +338,10 @@ def switch(
   if accumulation == 'loop':
     return Strategy(loop_update, tx, compiled=[loop_turn, loop_end])
 
-  # That leaves 'scan', and 'none', which is a scan with k = 1.
-  return Strategy(scan_update, tx, compiled=[scan_update])
+  raise InputError(
+    f'accumulation={accumulation!r} must be one of scan, multisteps, loop, '
+    'none.'
+  )
 
 
 def train_and_evaluate(config: ConfigDict, workdir: Folder) -> nnx.Module:
@@ -318,7 +355,8 @@ def train_and_evaluate(config: ConfigDict, workdir: Folder) -> nnx.Module:
   )
   tx, schedule = create_optimizer(config, timeline.updates_per_epoch)
 
-  # k is `config.accum_steps`, unless the config asks to fit a memory limit.
+  # The estimator asks the compiler how much memory an update needs. One example
+  # gives it the shapes. Without a memory limit, k is `config.accum_steps`.
   example = input_pipeline.one_example(train_set)
   estimator = sizes.Estimator(switch, model, tx, example, config.batch_size)
   k = sizes.choose_k(config, estimator)
@@ -330,22 +368,24 @@ def train_and_evaluate(config: ConfigDict, workdir: Folder) -> nnx.Module:
     workdirs.use(workdir) as path,
     logs.Logs(path) as log,
   ):
-    # A `step` is an update's number. A new run starts from 0.
+    # A new run has done 0 updates. A resumed one is restored here.
     checkpointer = resuming.Checkpointer(path, model, optimizer)
-    first_step, epoch_tally = checkpointer.start(config, k, data)
-    log.start(first_step)
-    console.say(summary.opening(config, k, first_step))
+    updates_done, epoch_tally = checkpointer.start(config, k, data)
+    log.start(updates_done)
+    console.say(summary.opening(config, k, updates_done))
     superbatches = input_pipeline.superbatches(
-      train_set, config.batch_size, config.seed, first_step
+      train_set, config.batch_size, config.seed, updates_done
     )
 
-    step = first_step  # In case there is nothing left to do.
-    for step in console.progress(first_step + 1, timeline.last_step):
+    # `step` numbers the updates, from 1.
+    step = updates_done  # It stays at that if none are left.
+    for step in console.progress(updates_done + 1, timeline.last_step):
       micro_batches = input_pipeline.cut(next(superbatches), k)
       replay = None
-      if timeline.is_shown(step):  # Measure its memory, pass by pass.
+      if timeline.prints_table(step):
+        # Only for the table: measure each forward and backward pass.
         replay = tracing.replay(
-          config, score, switch, model, micro_batches, estimator
+          config, loss_fn, score, switch, model, micro_batches, estimator
         )
 
       records = strategy.update(model, optimizer, micro_batches)
@@ -358,10 +398,10 @@ def train_and_evaluate(config: ConfigDict, workdir: Folder) -> nnx.Module:
           step, timeline, schedule, model, records, replay, peak
         )
         log.add_trace(rows)
-        if timeline.is_shown(step):
+        if timeline.prints_table(step):
           console.say(tables.micro_steps(rows, tracing.possible_causes(model)))
 
-      if step % timeline.updates_per_epoch == 0:
+      if timeline.ends_epoch(step):
         test_scores = evaluate(model, test_set, config.batch_size // k)
         log.add_epoch(step, timeline, epoch_tally, test_scores)
         epoch_tally = scores.Tally()
@@ -370,9 +410,10 @@ def train_and_evaluate(config: ConfigDict, workdir: Folder) -> nnx.Module:
       if stop.is_requested():  # By Ctrl-C, or SIGTERM.
         break
 
-    # The run may have ended within an epoch.
-    test_scores = evaluate(model, test_set, config.batch_size // k)
-    checkpointer.save(step, epoch_tally, test_scores)
+    is_saved = step > updates_done and timeline.ends_epoch(step)
+    if not is_saved:
+      test_scores = evaluate(model, test_set, config.batch_size // k)
+      checkpointer.save(step, epoch_tally, test_scores)
     summary.finish(path, config, k, estimator, step, test_scores)
 
   model.eval()

@@ -9,6 +9,6 @@ def get_config() -> ml_collections.ConfigDict:
   config = default.get_config()
   config.dataset = 'sample'
   config.num_epochs = 5
-  config.learning_rate = 0.1  # The warm-up is short; more would be unstable.
+  config.learning_rate = 0.1  # A higher one is unstable in so short a run.
   config.trace_every = 2  # Often enough for the learning curves.
   return config

@@ -1,4 +1,7 @@
-"""What a run needs besides the lesson. Nobody need read this folder."""
+"""What a run needs besides the lesson.
+
+To follow train.py, types.py is the only file here that you may want to read.
+"""
 
 import os
 

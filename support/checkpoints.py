@@ -1,7 +1,7 @@
 """Saves and loads named arrays, in Orbax's format.
 
 Orbax only ever works in a temporary folder, and we copy its files from there.
-It would read brackets in the workdir's name as a pattern.
+Otherwise it would read brackets in the workdir's name as a pattern.
 """
 
 import logging

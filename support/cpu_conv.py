@@ -55,9 +55,8 @@ def _conv_of_one_channel(x: jax.Array, kernel: jax.Array) -> jax.Array:
 def _winograd_conv(x: jax.Array, kernel: jax.Array) -> jax.Array:
   """Winograd's F(2, 3): two rows of output from four products, not six."""
   n, height, width, channels = x.shape
-  x = jnp.pad(
-    x, ((0, 0), (0, height % 2), (0, 0), (0, 0))
-  )  # To an even height.
+  extra_rows = height % 2  # The height must be even.
+  x = jnp.pad(x, ((0, 0), (0, extra_rows), (0, 0), (0, 0)))
   pairs_of_rows = x.reshape(n, -1, 2, width, channels)
 
   # Two rows of output depend on these four rows of input.
@@ -123,8 +122,8 @@ def _pool(x: jax.Array) -> tuple[jax.Array, Callable[[jax.Array], jax.Array]]:
 def _quarter(x: jax.Array) -> jax.Array:
   """Returns x / 4.
 
-  It divides in a branch, which XLA can't see is always taken. Otherwise XLA
-  would fuse the work before and after the division into one slow loop.
+  The condition is always true, but XLA can't tell. That keeps it from fusing
+  the work before and after the division into one slow loop.
   """
   always = jax.lax.optimization_barrier(True)
   return jax.lax.cond(always, lambda x: x / 4, jnp.zeros_like, x)

@@ -132,22 +132,22 @@ def _read_parts(source: Path, candidates: list[Candidate]) -> NamedArrays:
       'name that.'
     )
 
-  wanted = [
-    candidate for candidate in candidates if candidate.part in standardise.PARTS
-  ]
-  for candidate in wanted:
-    if candidate.data_set != wanted[0].data_set:
-      raise ambiguous(wanted[0], candidate)
-
   arrays = {}
+  chosen = []
   for part in standardise.PARTS:
     first, *copies = [
-      candidate for candidate in wanted if candidate.part == part
+      candidate for candidate in candidates if candidate.part == part
     ]
     arrays[part] = _read_array(first)
     for copy in copies:
+      if copy.data_set != first.data_set:
+        raise ambiguous(first, copy)
       if not np.array_equal(arrays[part], _read_array(copy)):
         raise ambiguous(first, copy)
+
+    chosen.append(first)
+    if first.data_set != chosen[0].data_set:
+      raise ambiguous(chosen[0], first)
   return arrays
 
 

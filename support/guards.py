@@ -27,8 +27,9 @@ def check_update(step: int, records: Record) -> None:
       continue
 
     message = (
-      f'Not saved: in update {step}, micro-step {index + 1} of {len(losses)}, '
-      f'whose count is {counts[index]:g}, {seen}.'
+      f'Training stopped. In update {step}, micro-step {index + 1} of '
+      f'{len(losses)}, whose count is {counts[index]:g}, {seen}. This update '
+      'was not saved.'
     )
     if step == 1:
       message += ' No weight had moved yet, so look at the loss and the data.'
@@ -46,8 +47,8 @@ def refuse_written_weights(
 ) -> None:
   """Raises if the forward pass writes a weight, as `nnx.WeightNorm` does.
 
-  A scan would lose such a write, and k calls would make it k times. This only
-  traces the forward pass, so it adds nothing to the compiled update.
+  A scan would drop that change, and the other strategies would make it k times.
+  This only traces the forward pass, so it adds nothing to the compiled update.
   """
   graphdef = nnx.graphdef(model)
   weights = nnx.state(model, nnx.Param)

@@ -62,4 +62,4 @@ def fail_together() -> Iterator[None]:
     any_has_failed = is_true_on_any(has_failed)
 
   if any_has_failed:
-    raise InputError('Another host could not start the run. It says why.')
+    raise InputError('Another host could not start the run. See its output.')

@@ -1,11 +1,10 @@
 """How much memory there is, and whether it has run out.
 
-The toolkit, which this example must not need, has the same answers.
+The gradaccum toolkit has a copy of this, so that the example stands alone.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 import contextlib
-import math
 from pathlib import Path
 
 import jax
@@ -62,15 +61,6 @@ def allowed_bytes(limit_mb: float) -> float:
   if device_limit := device_statistics().get('bytes_limit'):
     return device_limit
   return free_on_host() / jax.local_device_count()
-
-
-def bytes_per_device(arrays: Iterable[jax.Array]) -> int:
-  """Counts one device's share of each array."""
-  total = 0
-  for array in arrays:
-    shard_shape = array.sharding.shard_shape(array.shape)
-    total += math.prod(shard_shape) * array.dtype.itemsize
-  return total
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -30,10 +30,10 @@ def first_update(workdir: Path) -> Figure:
     figure.text(0.5, 0.5, 'The first update was not traced.', ha='center')
     return figure
 
-  sums, means, teeth = figure.subplots(1, 3, width_ratios=[3, 1.6, 4])
+  sums, means, memory_axes = figure.subplots(1, 3, width_ratios=[3, 1.6, 4])
   _draw_sums(sums, rows)
   _draw_means(means, rows)
-  _draw_teeth(teeth, rows)
+  _draw_memory_panel(memory_axes, rows)
   figure.legend(loc='outside lower center', ncols=5, frameon=False)
   return figure
 
@@ -87,7 +87,7 @@ def _draw_means(axes: Axes, rows: list[logs.Fields]) -> None:
   axes.set(title=f'Divide once, by {count:g}', yticks=[0])
 
 
-def _draw_teeth(axes: Axes, rows: list[logs.Fields]) -> None:
+def _draw_memory_panel(axes: Axes, rows: list[logs.Fields]) -> None:
   if rows[0].get('bytes_before') is None:
     axes.set_title('The memory was not measured')
     axes.set_axis_off()
@@ -109,7 +109,7 @@ def _draw_teeth(axes: Axes, rows: list[logs.Fields]) -> None:
 def _draw_memory(
   axes: Axes, passes: list[logs.Fields], label: str, colour: str
 ) -> None:
-  """Draws a tooth for each forward and backward pass, over the same width."""
+  """Draws a rise for each forward pass, and a fall for each backward pass."""
   times = []
   sizes = []
   for index, readings in enumerate(passes):

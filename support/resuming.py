@@ -21,7 +21,7 @@ from support import (
 )
 from support.types import DataInfo, NamedArrays, Scores
 
-# A checkpoint has the epoch's sums under `epoch.NAME`, but for these two.
+# A checkpoint has the epoch's sums under `epoch.NAME`. Two have other names.
 _STORED_NAMES = {'count': 'examples', 'metrics.total': 'correct'}
 _TALLY_NAMES = {stored: name for name, stored in _STORED_NAMES.items()}
 
@@ -77,13 +77,15 @@ class Checkpointer:
     test_loss = test_scores['loss']
     if not np.isfinite(test_loss):
       raise FloatingPointError(
-        f'Not saved: after update {step}, the test loss is {test_loss}.'
+        f'Training stopped. After update {step}, the test loss is {test_loss}. '
+        'This update was not saved.'
       )
     named_arrays = arrays.extract(self._model, self._optimizer)
     spoilt = _not_finite(named_arrays) - self._infinite_from_the_start
     if spoilt:
       raise FloatingPointError(
-        f'Not saved: after update {step}, {min(spoilt)} is not finite.'
+        f'Training stopped. After update {step}, {min(spoilt)} is not finite. '
+        'This update was not saved.'
       )
 
     named_arrays['updates'] = np.array(step, np.int32)
@@ -101,7 +103,7 @@ class Checkpointer:
     new_config: dict[str, files.Json],
     data: DataInfo,
   ) -> None:
-    """Refuses any change that would lead to other weights."""
+    """Refuses a change to the data, or to a key that the result depends on."""
     may_change = {
       'accumulation',
       'dataset',  # Its contents are compared instead.
@@ -117,8 +119,9 @@ class Checkpointer:
 
     old_config = json.loads(files.to_json(run.config.to_dict()))
     changes = []
-    for key, new_value in new_config.items():
+    for key in old_config | new_config:
       old_value = old_config.get(key)
+      new_value = new_config.get(key)
       if key not in may_change and old_value != new_value:
         changes.append(
           f'{key} (was {_brief(old_value)}, now {_brief(new_value)})'

@@ -31,7 +31,7 @@ class Tally:
     return _divide(jax.tree.unflatten(self._layout, self.sums.values()))
 
   def seconds_per_update(self) -> float:
-    """Returns the median, which compiling and testing don't affect."""
+    """Returns the median, so that one slow update counts for little."""
     return float(np.median(np.diff(self._times)))
 
 
@@ -63,7 +63,7 @@ def _sum_rows(rows: PyTree) -> np.ndarray:
 
 
 def _divide(sums: Record) -> Scores:
-  """Divides each sum by the count. One of CLU's metrics divides for itself."""
+  """Divides each sum by the count. CLU's metrics do that in `compute`."""
   count = sums['count'] or np.nan
 
   def is_from_clu(metric: object) -> bool:

@@ -1,6 +1,6 @@
 """Reads and checks the config, before anything is compiled or written."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 import difflib
 import json
 import math
@@ -18,7 +18,6 @@ from support import files, InputError
 
 Option = TypeVar('Option')
 
-ACCUMULATIONS = 'scan', 'multisteps', 'loop', 'none'
 _CONFIG_FOLDER = Path(default.__file__).parent
 _KEYS_THAT_IGNORE_CASE = (
   'accumulation',
@@ -96,7 +95,6 @@ def check(given: ConfigDict | Mapping[str, object]) -> ConfigDict:
   if config.resume not in (True, False):
     raise InputError(f'resume={config.resume!r} must be True or False.')
   config.resume = bool(config.resume)
-  _require_one_of(config, 'accumulation', ACCUMULATIONS)
 
   _refuse_uneven_split(config)
   for key, value in config.to_dict().items():
@@ -106,7 +104,9 @@ def check(given: ConfigDict | Mapping[str, object]) -> ConfigDict:
 
 def choose(config: ConfigDict, key: str, **options: Option) -> Option:
   """Returns the option that `config[key]` names."""
-  _require_one_of(config, key, list(options))
+  if config[key] not in options:
+    names = ', '.join(options)
+    raise InputError(f'{key}={config[key]!r} must be one of {names}.')
   return options[config[key]]
 
 
@@ -117,16 +117,12 @@ def to_json(value: object) -> str:
   return json.dumps(value, default=os.fspath, allow_nan=False)
 
 
-def _require_one_of(config: ConfigDict, key: str, names: Sequence[str]) -> None:
-  if config[key] not in names:
-    raise InputError(f'{key}={config[key]!r} is none of {", ".join(names)}.')
-
-
 def _refuse_misspelt_keys(config: ConfigDict) -> None:
   """A config file may add keys, but not one that is almost one of ours."""
   our_keys = list(default.get_config())
   for key in config:
-    if key in our_keys:
+    # A longer name, such as `min_learning_rate`, is no misspelling.
+    if any(f'_{ours}_' in f'_{key}_' for ours in our_keys):
       continue
     similar = difflib.get_close_matches(key, our_keys, cutoff=0.85)
     if similar:
@@ -151,13 +147,21 @@ def _number(key: str, value: object, allowed: Range) -> int | float:
 
 
 def _refuse_uneven_split(config: ConfigDict) -> None:
-  k = config.accum_steps
-  if config.accumulation == 'none' or config.memory_limit_mb:
-    k = 1  # `accum_steps` is then ignored.
-  if config.batch_size % (k * jax.device_count()) != 0:
+  devices = jax.device_count()
+  if config.batch_size % devices != 0:
     raise InputError(
-      f'batch_size={config.batch_size} must be a multiple of accum_steps={k} '
-      f'times the devices, of which there are {jax.device_count()}.'
+      f'batch_size={config.batch_size} must be a multiple of the number of '
+      f'devices, {devices}.'
+    )
+
+  ignores_accum_steps = config.accumulation == 'none' or config.memory_limit_mb
+  if ignores_accum_steps:
+    return
+  if config.batch_size % (config.accum_steps * devices) != 0:
+    raise InputError(
+      f'batch_size={config.batch_size} must be a multiple of '
+      f'accum_steps={config.accum_steps} times the devices, of which there are '
+      f'{devices}.'
     )
 
 

@@ -11,7 +11,7 @@ import optax
 from support import InputError, memory, trees
 from support.types import Batch, PyTree, Sizes, Switch
 
-# The sizes are the same, and they come sooner, without the last optimizations.
+# Without the last optimizations, it compiles faster and gives the same sizes.
 _QUICKLY: dict[str, Any] = {'xla_backend_optimization_level': 0}
 
 
@@ -122,7 +122,7 @@ class Estimator:
     return [scan.lower(model, optimizer, self._batch(k, rows))]
 
   def _batch(self, *leading_axes: int) -> PyTree:
-    """Returns the shapes of a batch that has so many examples."""
+    """Returns the shapes of a batch with these leading axes."""
 
     def resize(array: jax.Array) -> jax.ShapeDtypeStruct:
       return jax.ShapeDtypeStruct(leading_axes + array.shape[1:], array.dtype)

@@ -5,7 +5,7 @@ import contextlib
 import difflib
 
 from absl import flags
-from ml_collections import config_flags, ConfigDict
+from ml_collections import ConfigDict
 
 from support import InputError
 
@@ -63,7 +63,6 @@ def explain_overrides(config: ConfigDict) -> Iterator[None]:
     raise InputError(_explain_value(str(error), config)) from error
   except (
     flags.Error,
-    config_flags.UnsupportedOperationError,
     AttributeError,  # These three are for a part that a key doesn't have.
     LookupError,
     TypeError,

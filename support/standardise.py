@@ -15,7 +15,7 @@ PARTS = {
   'y_test': 't10k-labels',
 }
 _MOST_CLASSES = 100_000
-_DIM = 64  # A quarter of white. scikit-learn's digits reach 16.
+_DARK_BELOW = 64  # A quarter of white. scikit-learn's digits reach 16.
 
 
 def standardise(
@@ -85,7 +85,7 @@ def _scale_to_255(images: np.ndarray, name: str) -> int:
   low = float(images.min())
   high = float(images.max())
 
-  # The halves allow for rounding: a maximum of 1.0000001 still means 0..1.
+  # The margins of 0.5 allow for rounding: 1.0000001 still means 0..1.
   scale = 255 if high * 255 < 255.5 else 1
   is_out_of_range = low * scale <= -0.5 or high >= 255.5
   # Fractions up to 1.3, say, would be almost black if taken for 0..255.
@@ -154,7 +154,7 @@ def _warn_if_dim(
   images: np.ndarray, as_stored: np.ndarray, source: str
 ) -> None:
   brightest = images.max()
-  if brightest < _DIM:
+  if brightest < _DARK_BELOW:
     console.say(
       f'The pixels of {source} go from {as_stored.min():g} to only '
       f'{as_stored.max():g}, which is {brightest / 255:.0%} of '

@@ -30,9 +30,11 @@ def hold_signals() -> Iterator[Stop]:
   """Notes a signal during the block, and lets it take effect at the end."""
   stop = Stop()
   earlier_handlers = {}
-  if threading.current_thread() is threading.main_thread():  # It gets them all.
+  # Only the main thread may set handlers.
+  if threading.current_thread() is threading.main_thread():
     for number in signal.SIGINT, signal.SIGTERM:
-      if signal.getsignal(number) != signal.SIG_IGN:  # As in a background job.
+      # A signal that is ignored, as in a background job, stays ignored.
+      if signal.getsignal(number) != signal.SIG_IGN:
         earlier_handlers[number] = signal.signal(number, stop.handle)
 
   try:

@@ -55,6 +55,7 @@ def finish(
   plots.curves([workdir]).savefig(workdir / 'curves.png')
 
   console.say(f'\nSaved update {step} in {workdir}')
-  console.say(f'The first update, as a picture: {workdir / "trace.png"}')
+  if config.trace_every:
+    console.say(f'The first update, as a picture: {workdir / "trace.png"}')
   console.say(f'The learning curves: {workdir / "curves.png"}')
   console.say(f'Test {scores.to_text(test_scores)}')

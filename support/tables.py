@@ -125,9 +125,10 @@ def peaks(columns: Mapping[str, Sizes]) -> str:
 
   note = wrap(
     f'This is the compiled update, on this {jax.default_backend().upper()}. '
-    'Its temporaries are the activations, a gradient and working memory. XLA '
-    'reuses their space, so a peak can lie above or below what the passes take '
-    'by themselves. The data set and JAX itself are not counted.'
+    'Its temporaries hold the activations, a gradient and working memory. The '
+    "working memory can put a peak above the first table's figures, and XLA's "
+    'reuse of space can put it below. The data set and JAX itself are not '
+    'counted.'
   )
   return f'\n{grid(cells)}\n{note}'
 

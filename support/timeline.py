@@ -41,15 +41,18 @@ class Timeline:
       config.trace_every,
     )
 
-  def is_shown(self, step: int) -> bool:
-    """The first epoch's first update gets a table; so does its short last."""
+  def prints_table(self, step: int) -> bool:
+    """The first and the last update of the first epoch are printed."""
     return self.trace_every > 0 and step in (1, self.updates_per_epoch)
+
+  def ends_epoch(self, step: int) -> bool:
+    return step % self.updates_per_epoch == 0
 
   def is_traced(self, step: int) -> bool:
     """Whether the update goes into trace.jsonl."""
     if self.trace_every == 0:
       return False
-    return self.is_shown(step) or (step - 1) % self.trace_every == 0
+    return self.prints_table(step) or (step - 1) % self.trace_every == 0
 
   def examples_seen(self, step: int, rows_done: int) -> int:
     """Counts the real examples so far, some rows into an update."""

@@ -52,8 +52,9 @@ class TraceRow(TypedDict, total=False):
   mini_step: int
   gradient_step: int
 
-  # Only an update's last row is `applied`, and has the fields after that.
-  applied: bool
+  applied: bool  # Whether this is the update's last row.
+
+  # Only that row has these:
   learning_rate: float
   update_scores: Scores
   difference: float | None

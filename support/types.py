@@ -62,7 +62,8 @@ class Strategy(NamedTuple):
   compiled: Sequence[Callable[..., object]]  # The jitted parts of `update`.
 
 
-# The signatures of `train.score` and `train.switch`.
+# The signatures of `loss_fn`, `score` and `switch`, in train.py.
+LossFn = Callable[[nnx.Module, Batch], tuple[jax.Array, jax.Array, Metrics]]
 ScoreFn = Callable[[nnx.Module, Batch], tuple[jax.Array, Record]]
 Switch = Callable[[str, optax.GradientTransformation, int], Strategy]
 
@@ -78,7 +79,7 @@ class MemoryReading(TypedDict):
 class Comparison(NamedTuple):
   """The whole superbatch in one pass, to compare an update with."""
 
-  difference: float | None  # Of the two gradients, over this one's norm.
+  difference: float | None  # norm(accumulated - whole) / norm(whole)
   memory: MemoryReading
   loss: float
   grad_norm: float

@@ -1,8 +1,8 @@
 """Chooses the one weight that the first table follows.
 
-A weight's gradient may always be 0, as with the key's bias in attention. That
-shows only once an update has run. So each micro-step records a candidate from
-several arrays, and the choice among them comes afterwards.
+A weight's gradient may always be 0, like that of the bias in attention's key
+projection. That shows only once an update has run. So each micro-step records a
+candidate from several arrays, and we choose among them afterwards.
 """
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from support import trees
 from support.types import PyTree
 
-# For MNIST, the smallest array is the last bias, and this picks the digit 3.
+# Any position in an array would do. In MNIST's last bias, this is the digit 3.
 _POSITION = 3
 # Reading from an array can make XLA keep a copy, so only small ones are read.
 _MOST_WEIGHTS = 20_000

@@ -64,8 +64,8 @@ def use(workdir: Folder) -> Iterator[Path]:
       yield path
   except OSError as error:
     raise InputError(
-      f'Cannot write to {workdir}: {error}\nOnce that is mended, resume=True '
-      'goes on from the last checkpoint.'
+      f'Cannot write to {workdir}, or read from it: {error}\n'
+      'Once that is mended, resume=True goes on from the last checkpoint.'
     ) from error
 
 

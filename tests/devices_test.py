@@ -47,14 +47,12 @@ def measure():
   )
   result['rows'] = re.findall(r'f32\[(\d+),16\]\S* (?:dot|fusion)\(', text)
 
-  def activations(score):
-    reading = tracing.passes(score, model, batch, held=0).memory
-    return reading['bytes_after_forward']
-
-  result['shared_activations'] = activations(train.score)
-  input_pipeline.over_devices = lambda batch: batch
-  result['all_activations'] = activations(lambda *args: train.score(*args))
-  input_pipeline.over_devices = share
+  model = helpers.small_model(helpers.make_config())
+  unsharded = tracing.without_sharding(train.loss_fn)
+  for rows in 1, 4:  # One device's share of a micro-batch, and of all four.
+    part = {name: array[:rows] for name, array in batch.items()}
+    reading = tracing.passes(unsharded, model, part, held=0).memory
+    result[f'activations of {rows}'] = reading['bytes_after_forward']
 
   train.create_model = helpers.small_model
   train.train_and_evaluate(
@@ -100,7 +98,12 @@ def test_each_device_takes_a_share_of_every_micro_batch(seen):
 
 
 def test_the_first_tables_memory_is_one_devices(seen):
-  assert seen['shared_activations'] < 0.3 * seen['all_activations']
+  def activations(row):
+    return row['bytes_after_forward'] - row['bytes_before']
+
+  row = seen['trace'][3]
+  assert activations(row) == seen['activations of 1']
+  assert activations(row['whole_batch']) == seen['activations of 4']
 
 
 def test_sizes_that_do_not_divide_are_refused(seen):

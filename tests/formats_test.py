@@ -180,7 +180,7 @@ def test_kerass_names_and_idx_files_win_as_released(tmp_path, tiny, arrays):
     (lambda path: np.savez(path, [1], [2]), 'test-labels.*holds 2 arrays'),
     (lambda path: np.savez(path, [None]), 'test-labels.*Object arrays'),
     (lambda path: np.savez(path, np.zeros(9999)), 'test-labels.*too large'),
-    (lambda path: path.write_text('<html>'), 'test-labels.*not a zip'),
+    (lambda path: path.write_text('<html>'), 'test-labels.*not an .npz'),
     (lambda path: path.unlink(), 'no file like t10k-labels.*y_test.npz'),
   ],
 )

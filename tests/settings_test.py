@@ -47,11 +47,14 @@ for argv in json.loads(sys.argv[1]):
 @pytest.mark.parametrize(
   'overrides, message',
   [
-    ({'accumulation': 'multistep'}, "'multistep' is none of scan, multisteps"),
-    ({'accumulation': 'x', 'memory_limit_mb': 99}, "'x' is none of scan"),
+    (
+      {'accumulation': 'multistep'},
+      "'multistep' must be one of scan, multisteps",
+    ),
+    ({'accumulation': 'x', 'memory_limit_mb': 99}, "'x' must be one of scan"),
     ({'acum_steps': 2}, 'Did you mean accum_steps'),
     ({'optimizer': 'adam'}, "optimizer='adam'.*adamw"),
-    ({'model': 'resnet'}, 'none of cnn, mlp'),
+    ({'model': 'resnet'}, 'one of cnn, mlp'),
     ({'norm': 'layer'}, 'none, group or batch'),
     ({'batch_size': 0}, 'batch_size=0.*at least 1'),
     ({'batch_size': 1.5}, 'a whole number'),
@@ -113,7 +116,9 @@ def test_every_number_is_checked():
 
 
 def test_own_keys_are_kept_and_missing_ones_take_their_defaults():
-  given = ConfigDict({'smoothing': 0.1, 'model': 'resnet'})
+  given = ConfigDict(
+    {'smoothing': 0.1, 'min_learning_rate': 0.0, 'model': 'resnet'}
+  )
   assert settings.check(given).to_dict() == {**default.get_config(), **given}
 
 
