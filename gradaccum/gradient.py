@@ -4,13 +4,14 @@ A *superbatch* is cut into k *micro-batches*. A *micro-step* takes the gradient
 of one, and adds it to a running sum, the *accumulator*. One rule makes the
 result the whole batch's: sum the loss, sum the count, divide once.
 
-Each call traces a micro-step anew, to see the current values that `loss_fn`
-closes over, and which arrays it writes. Only a new program is compiled.
+This file cuts the superbatch, loops over it, and divides. The micro-step is in
+core/micro_step.py. Each call traces it anew, to see the current values that
+`loss_fn` closes over, and which arrays it writes. Only a new program is
+compiled.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 import functools
-from typing import Any, NamedTuple
 import warnings
 
 from flax import nnx
@@ -20,26 +21,47 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradaccum.core import cache, devices, guards, jaxprs
+from gradaccum.core import cache, devices, jaxprs
 from gradaccum.core import program as programs
-from gradaccum.core.flat import Flat, replace
+from gradaccum.core.flat import (
+  Arrays,
+  ArraysAt,
+  ArrayType,
+  Flat,
+  LossFn,
+  Model,
+  PyTree,
+  replace,
+)
+from gradaccum.core.micro_step import MicroStep
+from gradaccum.core.micro_step import Observer
+from gradaccum.core.micro_step import Total
+from gradaccum.core.micro_step import widen as widen  # For the replay.
+from gradaccum.core.micro_step import zeros
+from gradaccum.core.program import Accumulated
+
+# `(loss, aux), grads`. These are plain tuples, so that the result is the same
+# pytree as `jax.value_and_grad`'s, and the same `out_specs` fit it.
+ValueAndGrad = tuple[tuple[jax.Array, PyTree], PyTree]
+_Carry = tuple[ArraysAt, Total]  # What a scan passes from turn to turn.
 
 
 def value_and_grad(
-  loss_fn: Callable,
+  loss_fn: LossFn,
   k: int | None = None,
   *,
-  wrt: Any = nnx.Param,
-  axis_name: Any = None,
+  wrt: nnx.filterlib.Filter = nnx.Param,
+  axis_name: Hashable | tuple[Hashable, ...] | None = None,
   in_place: bool = False,
-  observe: Callable | None = None,
-) -> Callable:
+  observe: Observer | None = None,
+) -> Callable[..., ValueAndGrad]:
   """Returns `f(model, superbatch, *args)`, which gives `(loss, aux), grads`.
 
   `loss` and `grads` are the whole batch's means. `aux` comes back stacked.
   Every micro-step gets all of `args`. Every random key that `loss_fn` gets from
   outside the batch, even by closing over it, gives new draws in each
-  micro-step. To share a draw, make it outside and pass the value.
+  micro-step. If all micro-batches need the same random numbers, draw them
+  before the call, and pass the array.
 
   Args:
     loss_fn: `loss_fn(model, batch, *args)` returns the *summed* loss, the count
@@ -58,53 +80,71 @@ def value_and_grad(
   """
   if in_place and observe:
     raise ValueError(
-      'In place, a micro-step has no gradient of its own for '
-      '`observe` to see. Leave one of the two out.'
+      'In place, a micro-step has no gradient of its own for `observe` to see. '
+      'Leave one of the two out.'
     )
-  axes = frozenset(() if axis_name is None else jax.tree.leaves(axis_name))
+  axes = frozenset(jax.tree.leaves(axis_name))
 
-  def accumulate(model: Any, superbatch: Any, *args: Any) -> Any:
+  def accumulate(
+    model: Model, superbatch: PyTree, *args: PyTree
+  ) -> ValueAndGrad:
     flat = Flat(model, args, wrt)
 
     # With replicated weights, JAX would all-reduce in every backward pass.
-    weights = [devices.vary(w, axes) for w in flat.arrays[: flat.trained]]
+    weights = flat.arrays[: flat.trained]
+    weights = [devices.vary(weight, axes) for weight in weights]
     arrays = weights + flat.arrays[flat.trained :]
 
-    step = functools.partial(_step, loss_fn, flat, axes, in_place, observe)
     params = {i: arrays[i] for i in flat.params}
-    trace = functools.partial(programs.trace, step, flat, axes, params)
+    step = MicroStep(loss_fn, flat, params, axes, in_place, observe)
     if k is None:
-      written, total, aux = _loop(trace, arrays, zeros(weights), superbatch)
+      written, total, aux = _loop(step, arrays, zeros(weights), superbatch)
     else:
-      written, total, aux = _scan(trace, arrays, zeros(weights), superbatch, k)
+      written, total, aux = _scan(step, arrays, zeros(weights), superbatch, k)
 
     if axes:
       total = lax.psum(total, axis_name)
       written = {
-        i: devices.average(x, flat.arrays[i]) for i, x in written.items()
+        i: devices.average(array, like=flat.arrays[i])
+        for i, array in written.items()
       }
     flat.write_back(written)
 
-    # Divide once. A plain `x / count` could cost a copy of the weights.
-    scale = jnp.where(total.count == 0, 0, 1 / total.count)
-    loss, (grads, *count_grads) = jax.tree.map(
-      lambda x: x * scale.astype(x.dtype), (total.loss, total.grads)
-    )
-    if count_grads:  # The quotient rule.
-      grads = optax.tree.add_scale(grads, -loss, *count_grads)
-    return (loss, aux), flat.like_model(optax.tree.cast_like(grads, weights))
+    loss, grads = _divide_by_count(total)
+    grads = optax.tree.cast_like(grads, weights)
+    return (loss, aux), flat.like_model(grads)
 
   return accumulate
 
 
-def split(superbatch: Any, k: int) -> Any:
+def _divide_by_count(total: Total) -> tuple[jax.Array, Arrays]:
+  """Returns the mean loss and its gradient, or zeros if nothing was counted."""
+  # A plain `array / count` could cost a copy of the weights.
+  scale = jnp.where(total.count == 0, 0, 1 / total.count)
+
+  def divide(array: jax.Array) -> jax.Array:
+    return array * scale.astype(array.dtype)
+
+  loss = divide(total.loss)
+  grads = jax.tree.map(divide, total.grads)
+  if total.count_grads is not None:  # The quotient rule.
+    count_grads = jax.tree.map(divide, total.count_grads)
+    grads = optax.tree.add_scale(grads, -loss, count_grads)
+  return loss, grads
+
+
+# With k: one compiled loop over the slices of a superbatch.
+
+
+def split(superbatch: PyTree, k: int) -> PyTree:
   """Reshapes each array from `[examples, ...]` to `[k, examples / k, ...]`."""
   shapes = {
-    f'superbatch{jax.tree_util.keystr(path)}': np.shape(x)
-    for path, x in jax.tree.leaves_with_path(superbatch)
+    f'superbatch{jax.tree_util.keystr(path)}': np.shape(array)
+    for path, array in jax.tree.leaves_with_path(superbatch)
   }
-  sizes = {shape[0] if shape else 0 for shape in shapes.values()}
-  if len(sizes) != 1 or not 0 < k <= min(sizes) or min(sizes) % k:
+  lengths = {shape[0] if shape else 0 for shape in shapes.values()}
+  examples = min(lengths, default=0)
+  if len(lengths) != 1 or not 0 < k <= examples or examples % k != 0:
     raise ValueError(
       f'Cannot split {shapes} into k = {k}. Every array must have the '
       'examples on its first axis, padded to a multiple of k. If time comes '
@@ -114,183 +154,83 @@ def split(superbatch: Any, k: int) -> Any:
       'new draws in each micro-step.'
     )
 
-  def reshape(x: Any) -> Any:
-    shape, layout = (k, len(x) // k, *x.shape[1:]), jax.typeof(x).sharding
-    if any(layout.spec):  # On an Explicit mesh, shard each micro-batch.
-      layout = layout.update(spec=jax.P(None, *layout.spec))
-      return jnp.reshape(x, shape, out_sharding=layout)
-    return x.reshape(shape)
+  def reshape(array: jax.Array) -> jax.Array:
+    shape = (k, examples // k, *array.shape[1:])
+    sharding = jax.typeof(array).sharding
+    if any(sharding.spec):  # On an Explicit mesh, shard each micro-batch.
+      sharding = sharding.update(spec=jax.P(None, *sharding.spec))
+      return jnp.reshape(array, shape, out_sharding=sharding)
+    return array.reshape(shape)
 
   return jax.tree.map(reshape, superbatch)
 
 
-def stream(superbatch: Any) -> Iterator[Any]:
-  """Yields the micro-batches of a list or iterator, which must have some."""
-  batch = None
-  for batch in superbatch if isinstance(superbatch, list | Iterator) else ():
-    yield batch
-  if batch is None:
-    raise ValueError(
-      'Without k, the superbatch must be a list or iterator of '
-      'at least one micro-batch. To split one batch, give k.'
-    )
-
-
-# One micro-step.
-
-
-class _Total(NamedTuple):
-  loss: Any
-  count: Any
-  grads: list  # The loss's and, if it depends on the weights, the count's.
-
-
-def zeros(weights: list, gradients: int = 1) -> _Total:
-  axes = frozenset.intersection(*map(devices.varying, weights))
-  loss, count = (devices.vary(jnp.zeros((), float), axes) for _ in range(2))
-  grads = [
-    [jnp.zeros_like(w, jnp.result_type(w, jnp.float32)) for w in weights]
-    for _ in range(gradients)
-  ]
-  return _Total(loss, count, grads)
-
-
-def _step(
-  loss_fn: Callable,
-  flat: Flat,
-  axes: frozenset,
-  in_place: bool,
-  observe: Callable | None,
-  arrays: list,
-  total: _Total,
-  batch: Any,
-) -> Any:
-  """Returns the arrays as `loss_fn` left them, `is_real`, the total and aux."""
-  weights, others = arrays[: flat.trained], arrays[flat.trained :]
-
-  def forward(weights: list) -> Any:
-    result, after = flat.call(loss_fn, weights + others, batch)
-    guards.check_result(result)
-    loss, count, aux = result
-    sums = [loss, count] if _has_gradient(count) else [loss]
-    return sums, (count, aux, after)
-
-  backward: Any
-  sums, backward, (count, aux, after) = jax.vjp(forward, weights, has_aux=True)
-  loss = sums[0]
-  guards.check_sums(loss, count, devices.varying(total.loss), axes)
-  guards.check_weights(weights, flat.paths, backward, in_place)
-
-  # Padding counts 0, and its loss is 0 or not finite. A loss of 0 can also have
-  # a real gradient, so of such a micro-batch we drop only what is not finite.
-  is_real = (count != 0) | (jnp.isfinite(loss) & (loss != 0))
-
-  def add(seeds: list, grads: list) -> tuple[Any, list]:
-    if in_place:
-      return None, _add_in_place(backward, seeds, grads, is_real)
-    new = [
-      jnp.where(is_real | jnp.isfinite(x), x, jnp.zeros_like(x))
-      for x in widen(*backward(seeds))
-    ]
-    return new, optax.tree.add(grads, new)
-
-  grads = total.grads + zeros(weights, len(sums) - len(total.grads)).grads
-  for i in range(len(sums)):
-    seeds = [jnp.full_like(x, i == j) for j, x in enumerate(sums)]
-    new, grads[i] = add(seeds, grads[i])
-    if observe and i == 0:
-      aux = aux, observe(flat.like_model(new), flat.like_model(grads[0]))
-
-  loss, count = widen((jnp.where(is_real, loss, 0), count))
-  total = _Total(total.loss + loss, total.count + count, grads)
-  return after, is_real, total, aux
-
-
-def _add_in_place(
-  backward: Any, seeds: list, grads: list, is_real: Any
-) -> list:
-  """Skips padding, since a NaN that has been added can't be taken out again."""
-
-  def has_gradient() -> Any:  # Tests only small arrays, to save memory.
-    [new], most = backward(seeds), max(2**14, min(x.size for x in grads))
-    size = sum(abs(x).sum() for x in new if x.size <= most)
-    size = devices.average(size, is_real)
-    return is_real | (jnp.isfinite(size) & (size > 0))
-
-  def add(grads: list) -> list:
-    refs = [jax.new_ref(x) for x in grads]
-    backward.with_refs(refs)(seeds)
-    return [jax.freeze(ref) for ref in refs]
-
-  adds = lax.cond(is_real, lambda: is_real, has_gradient)
-  return lax.cond(adds, add, lambda grads: grads, grads)
-
-
-def _has_gradient(x: Any) -> bool:
-  """Whether `x` depends on the weights: only then does JAX call its JVP."""
-  calls = []
-  probe = jax.custom_jvp(lambda x: x)
-
-  @probe.defjvp
-  def rule(inputs: Any, changes: Any) -> Any:
-    calls.append(True)
-    return inputs[0], changes[0]
-
-  if jnp.issubdtype(jnp.result_type(x), jnp.inexact):
-    probe(x)
-  return bool(calls)
-
-
-def widen(tree: Any) -> Any:
-  """Sums need float32 at least: in bfloat16, 256 + 1 is 256."""
-  return jax.tree.map(
-    lambda x: jnp.asarray(x, jnp.result_type(x, jnp.float32)), tree
-  )
-
-
-# The two loops.
-
-
 def _scan(
-  trace: Callable, arrays: list, total: _Total, superbatch: Any, k: int
-) -> Any:
-  """Accumulates over k slices, in one compiled loop."""
-  superbatch = jax.tree.map(
-    lambda x: x.copy() if isinstance(x, np.ndarray) else x, superbatch
-  )
-  batch = jax.eval_shape(
-    lambda x: jax.tree.map(lambda x: x[0], split(x, k)), superbatch
-  )
+  step: MicroStep, arrays: Arrays, total: Total, superbatch: PyTree, k: int
+) -> Accumulated:
+  """Traces the micro-step, and runs it k times in `_run_scan`."""
+
+  def first_micro_batch(superbatch: PyTree) -> PyTree:
+    return jax.tree.map(lambda array: array[0], split(superbatch, k))
+
+  superbatch = jax.tree.map(_copy_if_numpy, superbatch)
+  batch = jax.eval_shape(first_micro_batch, superbatch)  # This checks k, too.
   if k == 1:
-    return _loop(trace, arrays, total, [superbatch])
+    return _loop(step, arrays, total, [superbatch])
 
-  # A scan's carry can't change type, so widen it until it stops changing.
+  # A scan's carry must keep its type, but a micro-step may return a wider one.
+  # So widen the carry and trace again, until it stays the same.
   while True:
-    program, fixed = trace(arrays, total, batch)
-    after, _, new_total, _ = program.outputs.unflatten(
-      x.aval for x in program.jaxpr.outvars
-    )
-    start = {
-      i: _promote(arrays[i], after[i])
-      for i in program.written
-      if i not in program.replaced
-    }
-    start |= {i: jnp.zeros_like(after[i]) for i in program.replaced}
-    if len(new_total.grads) > len(total.grads):
-      total = zeros(total.grads[0], len(new_total.grads))
-    elif all(x is arrays[i] for i, x in start.items()):
-      return cache.jit(_add_all, program, k)(fixed, arrays, total, superbatch)
-    arrays = replace(arrays, start)
+    program, fixed = programs.trace(step, arrays, total, batch)
+    outputs = programs.output_types(program.jaxpr, program.output_structure)
+
+    widened = _widened_arrays(program, arrays, outputs.arrays)
+    arrays = replace(arrays, widened)
+    if total.count_grads is None and outputs.total.count_grads is not None:
+      total = total._replace(count_grads=zeros(total.grads).grads)
+    elif not widened:
+      break
+
+  return cache.jit(_run_scan, program, k)(fixed, arrays, total, superbatch)
 
 
-def _add_all(
+def _widened_arrays(
+  program: programs.Program,
+  arrays: Arrays,
+  new_types: list[ArrayType],
+) -> ArraysAt:
+  """Returns a replacement for each array that can't hold what it will get."""
+  widened = {}
+  for i in program.written:
+    if i in program.reshaped:
+      widened[i] = jnp.zeros_like(new_types[i])
+    else:
+      promoted = _promote(arrays[i], new_types[i])
+      if promoted is not arrays[i]:
+        widened[i] = promoted
+  return widened
+
+
+def _promote(array: jax.Array, new_type: ArrayType) -> jax.Array:
+  """Returns the array itself if it can hold `new_type`, or else a wider one."""
+  old_type = jax.typeof(array)
+  if old_type.dtype != new_type.dtype:
+    common_dtype = jnp.result_type(array, new_type.dtype)
+    if common_dtype != old_type.dtype:
+      array = jnp.asarray(array, common_dtype)
+  if old_type.shape != new_type.shape:
+    array = jnp.broadcast_to(array, new_type.shape)
+  return devices.vary(array, devices.varying_in_type(new_type))
+
+
+def _run_scan(
   program: programs.Program,
   k: int,
-  fixed: tuple,
-  arrays: list,
-  total: _Total,
-  superbatch: Any,
-) -> Any:
+  fixed: programs.Fixed,
+  arrays: Arrays,
+  total: Total,
+  superbatch: PyTree,
+) -> Accumulated:
   if jax.default_backend() == 'cpu' and jaxprs.has_slow_conv(program.jaxpr):
     warnings.warn(
       "On a CPU, a convolution's gradient can be many times slower inside a "
@@ -301,66 +241,100 @@ def _add_all(
     )
 
   # The gradient is taken inside the loop, so activations last only one turn.
-  def turn(carry: Any, inputs: Any) -> Any:
-    (written, total), (batch, index) = carry, inputs
-    pinned, unwritten = _keep_in_loop((fixed, arrays), index)
-    written, total, aux = programs.run(
-      program, pinned, replace(unwritten, written), total, batch, index
+  def turn(
+    carry: _Carry, inputs: tuple[PyTree, jax.Array]
+  ) -> tuple[_Carry, PyTree]:
+    written, total = carry
+    batch, index = inputs
+    fixed_now = _keep_in_loop(fixed, index)
+    arrays_now = replace(_keep_in_loop(arrays, index), written)
+    result = programs.run(program, fixed_now, arrays_now, total, batch, index)
+    return (result.written, result.total), result.aux
+
+  batches = split(superbatch, k)
+  batches = jax.tree.map(devices.shard_like, batches, superbatch)
+  written = {i: arrays[i] for i in program.written}
+  carry, aux = lax.scan(turn, (written, total), (batches, jnp.arange(k)))
+  written, total = carry
+  return Accumulated(written, total, aux)
+
+
+def _keep_in_loop(tree: PyTree, index: jax.Array) -> PyTree:
+  """Makes each array seem to depend on the loop's index.
+
+  Otherwise, on a CPU, XLA casts all the weights to a narrower type ahead of the
+  loop, and keeps those copies throughout.
+  """
+
+  def tie_to_index(array: jax.Array) -> jax.Array:
+    array, _ = lax.optimization_barrier((array, index))
+    return array
+
+  return jax.tree.map(tie_to_index, tree)
+
+
+# Without k: a Python loop over a list or iterator.
+
+
+def stream(superbatch: PyTree) -> Iterator[PyTree]:
+  """Yields the micro-batches of a list or iterator, which must have some."""
+  is_empty = True
+  if isinstance(superbatch, list | Iterator):
+    for batch in superbatch:
+      is_empty = False
+      yield batch
+  if is_empty:
+    raise ValueError(
+      'Without k, the superbatch must be a list or iterator of at least one '
+      'micro-batch. To split one batch, give k.'
     )
-    return (written, total), aux
-
-  batches = jax.tree.map(devices.spread, split(superbatch, k), superbatch)
-  start = {i: arrays[i] for i in program.written}
-  (written, total), aux = lax.scan(
-    turn, (start, total), (batches, jnp.arange(k))
-  )
-  return written, total, aux
 
 
-def _keep_in_loop(tree: Any, index: Any) -> Any:
-  """On a CPU, stops XLA from casting all weights ahead, and keeping them."""
-  return jax.tree.map(lambda x: lax.optimization_barrier((x, index))[0], tree)
+def _loop(
+  step: MicroStep, arrays: Arrays, total: Total, superbatch: PyTree
+) -> Accumulated:
+  """Runs a micro-step on each micro-batch, and traces each new shape once."""
+  runners: dict[Hashable, Callable[..., Accumulated]] = {}
+  written: ArraysAt = {}
+  auxes = []
+  for index, batch in enumerate(_snapshots(stream(superbatch))):
+    leaves, structure = jax.tree.flatten((arrays, total, batch))
+    signature = structure, tuple(map(jax.typeof, leaves))
+    if signature not in runners:
+      program, fixed = programs.trace(step, arrays, total, batch)
+      run = cache.jit(programs.run, program)
+      runners[signature] = functools.partial(run, fixed)
+
+    result = runners[signature](arrays, total, batch, index)
+    arrays = replace(arrays, result.written)
+    written |= result.written
+    total = result.total
+    auxes.append(result.aux)
+
+  aux = jax.tree.map(lambda *values: jnp.stack(values), *auxes)
+  return Accumulated(written, total, aux)
 
 
-def _promote(x: Any, new: Any) -> Any:
-  """Returns `x` in a type that can also hold `new`; `x` itself if it can."""
-  old = jax.typeof(x)
-  if old.dtype != new.dtype and jnp.result_type(x, new.dtype) != old.dtype:
-    x = jnp.asarray(x, jnp.result_type(x, new.dtype))
-  if old.shape != new.shape:
-    x = jnp.broadcast_to(x, new.shape)
-  return devices.vary(x, devices.axes_of(new))
+def _snapshots(batches: Iterator[PyTree]) -> Iterator[PyTree]:
+  """Copies each batch: a loader may refill its buffer before JAX reads it."""
+  while True:
+    # Run the loader at once. An outer `jit` would put off even a `device_put`.
+    with jax.ensure_compile_time_eval():
+      try:
+        batch = next(batches)
+      except StopIteration:
+        return
+      batch = jax.tree.map(_snapshot, batch)
+    yield batch
 
 
-def _loop(trace: Callable, arrays: list, total: _Total, superbatch: Any) -> Any:
-  """Accumulates over a stream, in a Python loop."""
-  steps: dict[Any, Any] = {}
-  written: dict[int, Any] = {}
-  batches, auxes = stream(superbatch), list[Any]()
-  while (batch := _read(batches)) is not None:
-    inputs = replace(arrays, written), total, batch
-    leaves, structure = jax.tree.flatten(inputs)
-    types = structure, *map(jax.typeof, leaves)
-    if types not in steps:
-      program, fixed = trace(*inputs)
-      steps[types] = functools.partial(cache.jit(programs.run, program), fixed)
-
-    changes, total, aux = steps[types](*inputs, len(auxes))
-    written |= changes
-    auxes.append(aux)
-
-  return written, total, jax.tree.map(lambda *xs: jnp.stack(xs), *auxes)
+def _snapshot(array: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
+  is_on_device = isinstance(array, jax.Array) and not cache.is_traced(array)
+  # On a CPU, even a JAX array may share its memory with the loader's buffer.
+  if is_on_device and jax.default_backend() == 'cpu':
+    return jax.block_until_ready(jax.device_put(array, may_alias=False))
+  return _copy_if_numpy(array)
 
 
-def _read(batches: Iterator) -> Any:
-  """Runs the loader at once: `jit` would put off even its `device_put`."""
-  with jax.ensure_compile_time_eval():
-    return jax.tree.map(_snapshot, next(batches, None))
-
-
-def _snapshot(x: Any) -> Any:
-  """Copies `x`, since a loader may refill its buffer before JAX reads it."""
-  is_array = isinstance(x, jax.Array) and not cache.is_traced(x)
-  if is_array and jax.default_backend() == 'cpu':  # It may share that buffer.
-    return jax.block_until_ready(jax.device_put(x, may_alias=False))
-  return x.copy() if isinstance(x, np.ndarray) else x
+def _copy_if_numpy(array: jax.typing.ArrayLike) -> jax.typing.ArrayLike:
+  return array.copy() if isinstance(array, np.ndarray) else array

@@ -4,86 +4,126 @@
 the function closes over. Here a program is known by what it computes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 import functools
 import hashlib
-from typing import Any
 
 import jax
 from jax.extend import core
 import numpy as np
 
 from gradaccum.core import jaxprs
+from gradaccum.core.flat import PyTree
+from gradaccum.core.program import Accumulated
 from gradaccum.core.program import Program
 
+# One program's compiled code, for each type and sharding of its inputs.
+Executables = dict[Hashable, jax.stages.Compiled]
 
-def jit(function: Callable, program: Program, *static: Any) -> Callable:
-  """Like `jax.jit`, but equal programs share their compiled code."""
-  constants: list = []
-  key = function, _fingerprint(program.jaxpr, constants), program[1:], static
-  # Cached code would keep an inner `jit`'s large closed-over arrays alive.
-  compiled = _cache(*key) if all(map(_is_small, constants)) else {}
+_LARGEST_CONSTANT = 256  # How many numbers a constant in cached code may have.
+_HAVE_DERIVATIVE_RULES = 'custom_jvp_call', 'custom_vjp_call', 'remat2'
+
+
+class _Uncacheable(Exception):
+  """A `jit` inside the program closes over an array that we must not keep."""
+
+
+def jit(
+  function: Callable[..., Accumulated], program: Program, *static: Hashable
+) -> Callable[..., Accumulated]:
+  """Jits `function(program, *static, ...)`, and donates its argument `total`.
+
+  Unlike with `jax.jit`, equal programs share their compiled code.
+  """
+  try:
+    _, *other_fields = program
+    fingerprint = _fingerprint(program.jaxpr)
+    executables = _executables(function, static, fingerprint, *other_fields)
+  except _Uncacheable:
+    executables = {}
+
   function = functools.partial(function, program, *static)
-  traced = jax.jit(function)
+  jitted = jax.jit(function)
 
-  def run(*inputs: Any) -> Any:
+  def call(*inputs: PyTree) -> Accumulated:
     if is_traced(inputs):  # An outer transform needs current derivative rules.
-      return traced(*inputs)
+      return jitted(*inputs)
+
     leaves, structure = jax.tree.flatten(inputs)
-    types = (
-      structure,
-      *((jax.typeof(x), getattr(x, 'sharding', None)) for x in leaves),
-    )
+    types = tuple(map(jax.typeof, leaves))
+    shardings = tuple([getattr(leaf, 'sharding', None) for leaf in leaves])
+    signature = structure, types, shardings
+
     # Keep only the compiled code. A jitted function would keep the program,
     # whose derivative rules hold on to the caller's arrays.
-    if types not in compiled:
+    if signature not in executables:
       donating = jax.jit(function, donate_argnames='total')
-      compiled[types] = donating.lower(*inputs).compile()
-    return compiled[types](*inputs)
+      executables[signature] = donating.lower(*inputs).compile()
+    return executables[signature](*inputs)
 
-  return run
+  return call
+
+
+def is_traced(tree: PyTree) -> bool:
+  leaves = jax.tree.leaves(tree)
+  return any(isinstance(leaf, jax.core.Tracer) for leaf in leaves)
 
 
 @functools.lru_cache(maxsize=1024)
-def _cache(*key: Any) -> dict:
+def _executables(*key: Hashable) -> Executables:
+  """Returns the same dict for an equal key. The caller fills it."""
   return {}
 
 
-def _is_small(x: Any) -> bool:
-  is_opaque = isinstance(x, jax.Array) and (jaxprs.is_key(x) or is_traced(x))
-  return np.size(x) <= 256 and not is_opaque
-
-
-def is_traced(tree: Any) -> bool:
-  return any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
-
-
-def _fingerprint(jaxpr: Any, constants: list) -> tuple:
-  """Returns all that decides what a program computes, in a hashable form.
+def _fingerprint(jaxpr: core.Jaxpr) -> Hashable:
+  """Returns all that decides what a jaxpr computes, in a hashable form.
 
   Its text would not do, as that leaves out inner constants and callbacks.
-  It adds the former to `constants`, and covers the values of small ones only.
   """
-  numbers: dict[int, int] = {}
+  numbers: dict[int, int] = {}  # For each variable's id, in order of first use.
 
-  def describe(x: Any) -> Any:
-    if isinstance(x, core.Var):
-      return numbers.setdefault(id(x), len(numbers)), x.aval
-    if isinstance(x, core.Literal):
-      return describe(np.asarray(x.val)), x.aval
-    if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
-      constants.extend(own := getattr(x, 'consts', ()))
-      values = [np.asarray(c) for c in own if _is_small(c)]
-      return _fingerprint(getattr(x, 'jaxpr', x), constants), describe(values)
-    if isinstance(x, np.ndarray):
-      return x.dtype, x.shape, hashlib.sha256(x.tobytes()).digest()
-    return tuple(map(describe, x)) if type(x) in (tuple, list) else x
+  def describe(part: PyTree) -> Hashable:
+    if isinstance(part, core.Var):
+      number = numbers.setdefault(id(part), len(numbers))
+      return number, part.aval
+    if isinstance(part, core.Literal):
+      return _digest(np.asarray(part.val)), part.aval
+    if isinstance(part, jaxprs.AnyJaxpr):
+      body = jaxprs.unwrap(part)
+      constants = getattr(part, 'consts', ())
+      return _fingerprint(body), tuple(map(_describe_constant, constants))
+    if isinstance(part, np.ndarray):
+      return _digest(part)
+    if type(part) in (tuple, list):
+      return tuple(map(describe, part))
+    return part
 
-  lines = [jaxpr.constvars, jaxpr.invars]
+  parts: list[PyTree] = [jaxpr.constvars, jaxpr.invars]
   for eqn in jaxpr.eqns:
     params = list(eqn.params.items())
-    # Derivative rules are new in each trace, and have been applied by now.
-    if eqn.primitive.name in ('custom_jvp_call', 'custom_vjp_call', 'remat2'):
-      params = [(key, x) for key, x in params if key.endswith(('jaxpr', 'cse'))]
-    lines.append([eqn.primitive, params, eqn.invars, eqn.outvars])
-  return describe([*lines, jaxpr.outvars])
+    # Derivative rules are new in each trace, and have been applied by now. Keep
+    # only the body, and remat's `prevent_cse`.
+    if eqn.primitive.name in _HAVE_DERIVATIVE_RULES:
+      params = [
+        (name, param)
+        for name, param in params
+        if name.endswith(('jaxpr', 'prevent_cse'))
+      ]
+    parts.append([eqn.primitive, params, eqn.invars, eqn.outvars])
+  parts.append(jaxpr.outvars)
+  return describe(parts)
+
+
+def _describe_constant(constant: jax.typing.ArrayLike) -> Hashable:
+  """Describes an array that an inner `jit` closes over."""
+  if np.size(constant) > _LARGEST_CONSTANT:
+    raise _Uncacheable  # The cached code would keep it alive.
+  if isinstance(constant, jax.Array) and (
+    jaxprs.is_key(constant) or is_traced(constant)
+  ):
+    raise _Uncacheable  # NumPy can't read its value.
+  return _digest(np.asarray(constant))
+
+
+def _digest(array: np.ndarray) -> Hashable:
+  return array.dtype, array.shape, hashlib.sha256(array.tobytes()).digest()

@@ -1,52 +1,68 @@
-"""What a loop needs on several devices: a mesh, `shard_map` or `pmap`."""
+"""What a loop needs on several devices: a mesh, `shard_map` or `pmap`.
 
-from typing import Any
+Inside `shard_map`, an array's type says along which axes of the mesh it
+*varies*, which is to say that the devices may hold different values.
+"""
+
+from collections.abc import Hashable
 
 import jax
 from jax import lax
 import jax.numpy as jnp
 
+from gradaccum.core.flat import ArrayType
 
-def spread(slices: Any, whole: Any) -> Any:
-  """On an Auto mesh, shards each micro-batch as the superbatch was sharded."""
-  mesh = jax.typeof(whole).sharding.mesh
+Axes = frozenset[Hashable]  # Names of a mesh's axes.
+
+
+def shard_like(micro_batches: jax.Array, superbatch: jax.Array) -> jax.Array:
+  """On an Auto mesh, shards each micro-batch as the superbatch was sharded.
+
+  Args:
+    micro_batches: `[k, examples / k, ...]`.
+    superbatch: `[examples, ...]`.
+  """
+  mesh = jax.typeof(superbatch).sharding.mesh
   if not any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
-    return slices
+    return micro_batches
 
   # Left alone, XLA shards the axis of length k, and then gathers all of it.
-  free = [jax.P.UNCONSTRAINED] * whole.ndim
-  slices = lax.with_sharding_constraint(
-    slices, jax.NamedSharding(mesh, jax.P(None, *free))
-  )
+  other_axes = [jax.P.UNCONSTRAINED] * superbatch.ndim
+  k_unsharded = jax.NamedSharding(mesh, jax.P(None, *other_axes))
+  micro_batches = lax.with_sharding_constraint(micro_batches, k_unsharded)
 
   # A strided split groups the wrong examples, but has the right sharding. It is
   # never selected, yet XLA gives both operands of a select the same sharding.
-  strided = whole.reshape(-1, len(slices), *whole.shape[1:]).swapaxes(0, 1)
-  return jnp.where(lax.optimization_barrier(True), slices, strided)
+  k = len(micro_batches)
+  strided = superbatch.reshape(-1, k, *superbatch.shape[1:]).swapaxes(0, 1)
+  return jnp.where(lax.optimization_barrier(True), micro_batches, strided)
 
 
-def axes_of(aval: Any) -> frozenset:
-  """Returns the axes of a `shard_map` along which a type's values differ."""
-  if hasattr(aval, 'manual_axis_type'):
-    return aval.manual_axis_type.varying
-  return aval.vma  # In older JAX.
+def varying_in_type(array_type: ArrayType) -> Axes:
+  if hasattr(array_type, 'manual_axis_type'):
+    return array_type.manual_axis_type.varying
+  return array_type.vma  # In older JAX.
 
 
-def varying(x: Any) -> frozenset:
-  return axes_of(jax.typeof(x))
+def varying(array: jax.typing.ArrayLike) -> Axes:
+  """Returns the axes along which an array may differ between devices."""
+  return varying_in_type(jax.typeof(array))
 
 
-def vary(x: Any, axes: frozenset) -> Any:
-  """Lets `x` differ between the devices along `axes`."""
-  if not (missing := tuple(axes - varying(x))):
-    return x
+def vary(array: jax.Array, axes: Axes) -> jax.Array:
+  """Lets an array differ between the devices along `axes`."""
+  missing = tuple(axes - varying(array))
+  if not missing:
+    return array
   if hasattr(lax, 'pcast'):
-    return lax.pcast(x, missing, to='varying')
-  return lax.pvary(x, missing)  # type: ignore[attr-defined]  # In older JAX.
+    return lax.pcast(array, missing, to='varying')
+  return lax.pvary(array, missing)  # type: ignore[attr-defined]  # Older JAX.
 
 
-def average(new: Any, old: Any) -> Any:
-  """Averages `new` over the devices that share `old`, such as a statistic."""
-  axes = tuple(varying(new) - varying(old))
-  is_float = jnp.issubdtype(new.dtype, jnp.inexact)
-  return lax.pmean(new, axes) if axes and is_float else new
+def average(array: jax.Array, like: jax.Array) -> jax.Array:
+  """Averages a float array over the devices that hold the same `like`."""
+  axes = tuple(varying(array) - varying(like))
+  is_float = jnp.issubdtype(array.dtype, jnp.inexact)
+  if axes and is_float:
+    return lax.pmean(array, axes)
+  return array

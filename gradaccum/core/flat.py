@@ -1,57 +1,96 @@
 """Any model, and the loss's extra arguments, as one list of arrays."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Container
+from typing import Any, NamedTuple
 
 from flax import nnx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+PyTree = Any
+Model = Any  # An NNX module, or any pytree of weights.
+ArrayType = Any  # An array's shape, dtype and sharding, as from `jax.typeof`.
+Arrays = list[jax.Array]
+ArraysAt = dict[int, jax.Array]  # Some of `Flat.arrays`, by their positions.
+# Where an array lies in `(model, args)`. So a path in the model starts with 0.
+Path = nnx.filterlib.PathParts
+# `loss_fn(model, batch, *args)` gives the summed loss, the count and aux.
+LossFn = Callable[..., tuple[jax.Array, jax.typing.ArrayLike, PyTree]]
+
+_HOLDS_ARRAYS = (
+  nnx.Variable,
+  jax.Array,
+  np.ndarray,
+  np.generic,
+  jax.ShapeDtypeStruct,
+)
+
+
+class Call(NamedTuple):
+  result: PyTree  # What `loss_fn` returned.
+  arrays: Arrays  # `Flat.arrays`, as it left them.
+
 
 class Flat:
-  """The `arrays` of a model and its arguments. The first `trained` train."""
+  """Takes a model and its arguments apart, and puts them together again.
 
-  def __init__(self, model: Any, args: tuple, wrt: Any) -> None:
-    shapes = {}
+  Attributes:
+    objects: the pair `(model, args)`.
+    is_nnx: whether the model has NNX modules or variables in it.
+    arrays: all their arrays, with the ones to train first.
+    trained: how many of those are to be trained.
+    params: the positions of the weights, whether trained or frozen.
+    paths: the path of each array.
+    nodes: the variable or bare array at each path. A variable may hold several
+      arrays, which then share a path.
+  """
 
-    def stand_in(x: Any) -> Any:
+  def __init__(
+    self, model: Model, args: tuple[PyTree, ...], wrt: nnx.filterlib.Filter
+  ) -> None:
+    shapes_by_id = {}
+
+    def stand_in(leaf: PyTree) -> PyTree:
       """NNX would take a bare shape for a constant, so show it an array."""
-      if isinstance(x, jax.ShapeDtypeStruct):
-        shapes[id(array := jnp.zeros(0))] = x
-        return array
-      return x
+      if not isinstance(leaf, jax.ShapeDtypeStruct):
+        return leaf
+      array = jnp.zeros(0)
+      shapes_by_id[id(array)] = leaf
+      return array
 
-    model, args = jax.tree.map(stand_in, (model, args), is_leaf=_is_node)
-    self.is_nnx = any(map(_is_node, jax.tree.leaves(model, _is_node)))
-    if not self.is_nnx:  # Every array in a plain pytree is a weight.
+    model, args = jax.tree.map(stand_in, (model, args), is_leaf=_is_nnx)
+    self.is_nnx = any(map(_is_nnx, jax.tree.leaves(model, _is_nnx)))
+    if not self.is_nnx:
+      # Every leaf of a plain pytree is a weight, so `wrt` has none to choose.
       model = jax.tree.map(jnp.asarray, model)
       wrt = nnx.Everything() if wrt is nnx.Param else nnx.Nothing()
-
-    chosen = nnx.filterlib.to_predicate(wrt)
     self.objects = model, args
-    parts: Any = nnx.split(
-      self.objects,
-      lambda path, x: path[0] == 0 and chosen(path[1:], x),
-      (nnx.Variable, jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct),
-      ...,
-    )
-    self.graphdef, self.weights, others, self.static = parts
-    self.trained = len(jax.tree.leaves(self.weights))
+
+    matches_wrt = nnx.filterlib.to_predicate(wrt)
+
+    def is_trained(path: Path, node: PyTree) -> bool:
+      return path[0] == 0 and matches_wrt(path[1:], node)
+
+    parts: PyTree = nnx.split(self.objects, is_trained, _HOLDS_ARRAYS, ...)
+    self._graphdef, weights, others, self._static = parts
+    self.trained = len(jax.tree.leaves(weights))
     if not self.trained:
       raise ValueError(
-        'Nothing to train: `wrt` matches no NNX variable. Name '
-        'their type; for a plain pytree, leave wrt out.'
+        'Nothing to train: `wrt` matches no NNX variable. Name their type; '
+        'for a plain pytree, leave wrt out.'
       )
 
-    self.nodes = dict(
-      [*nnx.to_flat_state(self.weights), *nnx.to_flat_state(others)]
-    )
-    leaves, self.structure = jax.tree.flatten(list(self.nodes.values()))
-    self.arrays = [shapes.get(id(x), x) for x in leaves]
-    self.paths = [
-      path for path, x in self.nodes.items() for _ in jax.tree.leaves(x)
-    ]
+    self.nodes = dict(nnx.to_flat_state(weights))
+    self._trained_paths = set(self.nodes)
+    self.nodes.update(nnx.to_flat_state(others))
+    leaves, self._structure = jax.tree.flatten(list(self.nodes.values()))
+    leaves = [shapes_by_id.get(id(leaf), leaf) for leaf in leaves]
+    self.arrays: Arrays = leaves
+
+    self.paths: list[Path] = []
+    for path, node in self.nodes.items():
+      self.paths += [path] * len(jax.tree.leaves(node))
 
     self.params = [
       i
@@ -59,59 +98,70 @@ class Flat:
       if i < self.trained or isinstance(self.nodes[path], nnx.Param)
     ]
 
-  def merge(self, arrays: list) -> tuple[Any, tuple]:
+  def merge(self, arrays: list[PyTree]) -> tuple[Model, tuple[PyTree, ...]]:
     """Returns a new model and new arguments that hold `arrays`."""
-    return nnx.merge(self.graphdef, self._state(arrays), self.static)
+    state = nnx.from_flat_state(self._nodes_holding(arrays))
+    return nnx.merge(self._graphdef, state, self._static)
 
-  def call(self, loss_fn: Callable, arrays: list, batch: Any) -> Any:
-    """Returns the result of `loss_fn`, and the arrays as it left them."""
+  def call(self, loss_fn: LossFn, arrays: Arrays, batch: PyTree) -> Call:
+    """Calls `loss_fn` on a new model and new arguments that hold `arrays`."""
     objects = self.merge(arrays)
-    # As under `nnx.grad`, a write to a plain dict or list stays in `loss_fn`.
-    model, args = jax.tree.map(lambda x: x, objects, is_leaf=_is_node)
+    # This copies plain dicts and lists. As under `nnx.grad`, what `loss_fn`
+    # writes to them is then not kept.
+    model, args = jax.tree.map(lambda leaf: leaf, objects, is_leaf=_is_nnx)
     result = loss_fn(model, batch, *args)
 
-    now, after = dict(nnx.to_flat_state(nnx.state(objects))), []
-    for path, old in zip(
-      self.nodes, jax.tree.unflatten(self.structure, arrays), strict=True
-    ):
-      new = jax.tree.leaves(now.get(path, old))
-      if len(new) != len(jax.tree.leaves(old)):
+    new_nodes = dict(nnx.to_flat_state(nnx.state(objects)))
+    new_arrays = []
+    for path, old_node in self._nodes_holding(arrays).items():
+      leaves = jax.tree.leaves(new_nodes.get(path, old_node))
+      if len(leaves) != len(jax.tree.leaves(old_node)):
         raise ValueError(
           f'loss_fn changes how many arrays {dotted(path)} holds, and a loop '
           'cannot carry that. Return them in aux.'
         )
-      after += new
-    return result, after
+      new_arrays += leaves
+    return Call(result, new_arrays)
 
-  def write_back(self, written: dict) -> None:
-    state = self._state(
-      replace(self.arrays, written), {self.paths[i] for i in written}
-    )
+  def write_back(self, written: ArraysAt) -> None:
+    """Stores these arrays in the caller's own model and arguments."""
+    paths = {self.paths[i] for i in written}
+    state = self._state_at(paths, replace(self.arrays, written))
     nnx.update(self.objects, state)
 
-  def like_model(self, grads: list) -> Any:
+  def like_model(self, grads: list[PyTree]) -> PyTree:
     """Returns an `nnx.State` for a module, or the pytree that came in."""
-    # NNX's reference cycles would keep the arrays alive, so give it positions.
-    places = list(range(len(self.arrays)))
-    trained = dict(nnx.to_flat_state(self.weights))
-    tree = self._state(places, trained) if self.is_nnx else self.merge(places)
-    return jax.tree.map(grads.__getitem__, tree[0])
+    # NNX's reference cycles would keep arrays alive. So it builds a tree of
+    # positions, and we put the arrays in afterwards.
+    positions = list(range(len(self.arrays)))
+    if self.is_nnx:
+      model = self._state_at(self._trained_paths, positions)[0]
+    else:
+      model, _ = self.merge(positions)
+    return jax.tree.map(lambda i: grads[i], model)
 
-  def _state(self, arrays: list, only: Any = None) -> Any:
-    values = jax.tree.unflatten(self.structure, arrays)
-    nodes = zip(self.nodes, values, strict=True)
-    return nnx.from_flat_state(
-      {path: x for path, x in nodes if only is None or path in only}
-    )
+  def _nodes_holding(self, arrays: list[PyTree]) -> dict[Path, PyTree]:
+    """Returns new `nodes`, with `arrays` in them."""
+    nodes = jax.tree.unflatten(self._structure, arrays)
+    return dict(zip(self.nodes, nodes, strict=True))
+
+  def _state_at(
+    self, paths: Container[Path], arrays: list[PyTree]
+  ) -> nnx.State:
+    nodes = self._nodes_holding(arrays)
+    chosen = {path: node for path, node in nodes.items() if path in paths}
+    return nnx.from_flat_state(chosen)
 
 
-def _is_node(x: Any) -> bool:
-  return isinstance(x, nnx.Pytree | nnx.Variable)
+def _is_nnx(node: PyTree) -> bool:
+  return isinstance(node, nnx.Pytree | nnx.Variable)
 
 
-def dotted(path: tuple) -> str:
-  return '.'.join(map(str, ['args' if path[0] else 'model', *path[1:]]))
+def dotted(path: Path) -> str:
+  """Returns a name such as 'model.linear.kernel' or 'args.0.count'."""
+  root = 'model' if path[0] == 0 else 'args'
+  return '.'.join([root, *map(str, path[1:])])
 
 
-def replace(arrays: list, written: dict) -> list:
-  return [written.get(i, x) for i, x in enumerate(arrays)]
+def replace(arrays: Arrays, replacements: ArraysAt) -> Arrays:
+  return [replacements.get(i, array) for i, array in enumerate(arrays)]

@@ -1,132 +1,90 @@
-"""Reads a jaxpr: its random keys, what it passes on, and its convolutions."""
+"""Questions about a jaxpr, which is JAX's record of a traced function.
 
-import functools
-from typing import Any
+A jaxpr has constants (`constvars`), inputs (`invars`), equations (`eqns`) and
+outputs (`outvars`). An equation such as a `jit` or a loop has jaxprs inside it,
+its *bodies*. We know a variable by its `id`, as a literal can't be hashed.
+"""
 
 import jax
 from jax.extend import core
 import jax.numpy as jnp
-import numpy as np
 
-_RAW = (2,), (4,)  # The shapes of a key as uint32, from `PRNGKey`.
-# Which operands are data, in the operations that also take indices.
-_DATA = {
-  'gather': slice(1),
-  'dynamic_slice': slice(1),
-  'dynamic_update_slice': slice(2),
-  'scatter': slice(0, 3, 2),
-}
-_INLINE = getattr(getattr(jax, 'Inline', None), 'JAX_EARLY', True)
+from gradaccum.core.flat import ArrayType
+
+AnyJaxpr = core.Jaxpr | core.ClosedJaxpr
+Operand = core.Var | core.Literal
 
 
-def is_key(x: Any) -> bool:
-  return jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+def type_of(operand: Operand) -> ArrayType:
+  return operand.aval
 
 
-def keys(jaxpr: Any) -> list[int]:
-  """Returns the keys' positions among the constants and then the inputs."""
-  raw = _raw_keys(jaxpr, set())
-  return [
-    i
-    for i, x in enumerate([*jaxpr.constvars, *jaxpr.invars])
-    if is_key(x.aval) or (id(x) in raw and x.aval.shape[-1:] in _RAW)
-  ]
+def is_key(array: jax.Array | ArrayType) -> bool:
+  """Whether this is a typed random key, as from `jax.random.key`."""
+  return jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def expose_keys(closed: Any, inputs: list) -> Any:
-  """Inlines each `jit` that closes over a key, so that `keys` finds it."""
-  for _ in range(_key_depth(closed.jaxpr.eqns)):
-    inlined = closed.jaxpr.replace(
-      eqns=[
-        eqn.replace(params={**eqn.params, 'inline': _INLINE})
-        if eqn.primitive.name == 'jit' and _key_depth([eqn])
-        else eqn
-        for eqn in closed.jaxpr.eqns
-      ]
-    )
-    closed = jax.make_jaxpr(
-      functools.partial(jax.core.eval_jaxpr, inlined, closed.consts)
-    )(*inputs)
-
-  if _key_depth(closed.jaxpr.eqns):
-    raise ValueError(
-      'A jitted function inside loss_fn closes over a random key, where each '
-      'micro-step cannot get its own. Pass the key to it as an argument.'
-    )
-  return closed
+def bodies(eqn: core.JaxprEqn) -> list[core.Jaxpr]:
+  params = jax.tree.leaves(eqn.params)
+  return [unwrap(param) for param in params if isinstance(param, AnyJaxpr)]
 
 
-def _key_depth(eqns: list) -> int:
-  """Returns how deep a body that closes over a key lies; 0 if none does."""
-  depth = 0
-  for body in (x for eqn in eqns for x in _bodies(eqn)):
-    inner = _key_depth(body.eqns)
-    if inner or (
-      body.constvars and any(i < len(body.constvars) for i in keys(body))
-    ):
-      depth = max(depth, inner + 1)
-  return depth
+def unwrap(jaxpr: AnyJaxpr) -> core.Jaxpr:
+  """Drops the values of the constants, which a closed jaxpr comes with."""
+  return getattr(jaxpr, 'jaxpr', jaxpr)  # type: ignore[arg-type]
 
 
-def _bodies(eqn: Any) -> list:
-  """Returns the jaxprs inside an equation, such as a loop's body."""
-  return [
-    getattr(x, 'jaxpr', x)
-    for x in jax.tree.leaves(eqn.params)
-    if isinstance(x, core.Jaxpr | core.ClosedJaxpr)
-  ]
-
-
-def _raw_keys(jaxpr: Any, keys: set[int]) -> set[int]:
-  """Adds to `keys` the ids of the uint32 variables that flow into a key."""
-
-  def matching(these: list, those: list, ids: set[int]) -> set[int]:
-    pairs = zip(these[::-1], those[::-1], strict=False)  # Constants come first.
-    return {id(this) for this, that in pairs if id(that) in ids}
-
-  for eqn in reversed(jaxpr.eqns):
-    for body in (bodies := _bodies(eqn)):
-      inner = _raw_keys(body, matching(body.outvars, eqn.outvars, keys))
-      keys |= matching(eqn.invars, body.invars, inner)
-    if eqn.primitive.name == 'random_wrap' or (
-      not bodies and keys.intersection(map(id, eqn.outvars))
-    ):
-      data = eqn.invars[_DATA.get(eqn.primitive.name, slice(None))]
-      keys |= {id(x) for x in data if x.aval.dtype == np.uint32}
-  return keys
-
-
-def has_slow_conv(jaxpr: Any) -> bool:
-  """Finds a kernel's gradient: a convolution whose batch axis is not first."""
-  return any(
-    eqn.params['dimension_numbers'].lhs_spec[0] != 0
-    if eqn.primitive.name == 'conv_general_dilated'
-    else any(map(has_slow_conv, _bodies(eqn)))
-    for eqn in jaxpr.eqns
-    if not eqn.params.get('branches_platforms')
-  )
-
-
-def sources(jaxpr: Any) -> list[int | None]:
-  """For each output, returns the input that it merely passes on, if any.
-
-  NNX's transforms return all the weights, whether they were written or not.
-  """
-  known: dict[int, Any] = {id(x): i for i, x in enumerate(jaxpr.invars)}
+def has_slow_conv(jaxpr: core.Jaxpr) -> bool:
+  """Whether it takes the gradient of a stock convolution's kernel."""
   for eqn in jaxpr.eqns:
-    name = eqn.primitive.name
-    if name not in ('jit', 'remat2', 'scan', 'cond'):
+    if eqn.params.get('branches_platforms'):
+      continue  # As in `quick_conv`, whose stock branch is not for a CPU.
+
+    if eqn.primitive.name == 'conv_general_dilated':
+      # That gradient is a convolution whose batch axis is not the first.
+      batch_axis = eqn.params['dimension_numbers'].lhs_spec[0]
+      if batch_axis != 0:
+        return True
+    elif any(map(has_slow_conv, bodies(eqn))):
+      return True
+  return False
+
+
+def sources(jaxpr: core.Jaxpr) -> list[int | None]:
+  """For each output, the position of the input that it merely passes on.
+
+  That is None for an output that is computed. We must look inside `jit`, `scan`
+  and the like, since NNX's transforms return all the weights, written or not.
+  """
+  source_by_id: dict[int, int | None] = {
+    id(variable): i for i, variable in enumerate(jaxpr.invars)
+  }
+  for eqn in jaxpr.eqns:
+    if eqn.primitive.name in ('jit', 'remat2', 'scan', 'cond'):
+      for output_id, operand_id in _passed_on(eqn).items():
+        source_by_id[output_id] = source_by_id.get(operand_id)
+  return [source_by_id.get(id(variable)) for variable in jaxpr.outvars]
+
+
+def _passed_on(eqn: core.JaxprEqn) -> dict[int, int]:
+  """Maps the id of each output that is just an operand to that operand's id."""
+  name = eqn.primitive.name
+  # The first operand of a `cond` chooses the branch, which gets the others.
+  operands = eqn.invars[1:] if name == 'cond' else eqn.invars
+  body, *other_branches = bodies(eqn)
+  other_sources = [sources(branch) for branch in other_branches]
+
+  passed_on = {}
+  for i, source in enumerate(sources(body)):
+    if source is None or any(other[i] != source for other in other_sources):
       continue
+    output = eqn.outvars[i]
+    operand = operands[source]
 
-    bodies = _bodies(eqn)
-    operands = eqn.invars[1:] if name == 'cond' else eqn.invars
-    for out, inner, i, *others in zip(
-      eqn.outvars, bodies[0].outvars, *map(sources, bodies), strict=True
-    ):
-      if i is None or any(other != i for other in others):
-        continue
-      is_carry = name == 'scan' and inner.aval.shape == out.aval.shape
-      if not is_carry and operands[i].aval.shape == out.aval.shape:
-        known[id(out)] = known.get(id(operands[i]))
-
-  return [known.get(id(x)) for x in jaxpr.outvars]
+    # A scan's carry may move from place to place, so follow only what the scan
+    # slices and stacks again. That has one more axis outside than in the body.
+    shape = type_of(output).shape
+    is_carry = name == 'scan' and type_of(body.outvars[i]).shape == shape
+    if not is_carry and type_of(operand).shape == shape:
+      passed_on[id(output)] = id(operand)
+  return passed_on

@@ -1,122 +1,162 @@
-"""A micro-step, traced once: what it writes, and which keys it draws from."""
+"""A micro-step, traced once: what it writes, and which keys it draws from.
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+A loop carries only the arrays that a micro-step writes, such as BatchNorm's
+averages. Carrying the others too would cost a copy of the weights.
+"""
+
+from typing import NamedTuple
 
 from flax import nnx
 import jax
+from jax.extend import core
 import jax.numpy as jnp
 import numpy as np
 
-from gradaccum.core import devices, jaxprs
-from gradaccum.core.flat import Flat, replace
+from gradaccum.core import devices, jaxprs, keys
+from gradaccum.core.flat import Arrays, ArraysAt, Flat, PyTree, replace
+from gradaccum.core.micro_step import MicroStep
+from gradaccum.core.micro_step import Outputs
+from gradaccum.core.micro_step import Total
 
 
 class Program(NamedTuple):
-  """A traced micro-step. Its last three fields are positions in `Flat`."""
+  """A traced micro-step."""
 
-  jaxpr: Any
-  outputs: Any  # The structure of what the micro-step returns.
-  keys: tuple[int, ...]  # The keys to renew, among its constants and inputs.
-  written: tuple[int, ...]  # The arrays that it changes.
-  guarded: tuple[int, ...]  # The written ones that padding must not change.
-  replaced: tuple[int, ...]  # The written ones that get a new shape, unread.
+  jaxpr: core.Jaxpr
+  output_structure: jax.tree_util.PyTreeDef
+  # The keys to renew, by position among the jaxpr's constants and inputs.
+  shared_keys: tuple[int, ...]
+  # The rest are positions in `Flat.arrays`.
+  written: tuple[int, ...]  # The arrays that the micro-step changes.
+  guarded: tuple[int, ...]  # Those of them that padding must not change.
+  reshaped: tuple[int, ...]  # Those that it gives a new shape, and never reads.
+
+
+class Fixed(NamedTuple):
+  """The arrays that every micro-step of an update gets alike."""
+
+  constants: Arrays  # What `loss_fn` closes over.
+  params: ArraysAt  # No micro-step sees the weights that another one wrote.
+
+
+class Accumulated(NamedTuple):
+  """The result of one micro-step, or of a loop over them."""
+
+  written: ArraysAt
+  total: Total
+  aux: PyTree
 
 
 def trace(
-  step: Callable,
-  flat: Flat,
-  axes: frozenset,
-  params: dict,
-  arrays: list,
-  *others: Any,
-) -> tuple[Program, tuple]:
-  """Returns the program, and the arrays that are fixed for the whole update."""
-  inputs = replace(arrays, params), *others
-  closed, shapes = jax.make_jaxpr(  # A fresh lambda bypasses JAX's trace cache.
-    lambda *inputs: step(*inputs), return_shape=True
-  )(*inputs)
-  closed = jaxprs.expose_keys(closed, jax.tree.leaves(inputs))
-  jaxpr, outputs = closed.jaxpr, jax.tree.structure(shapes)
-  after, is_real, _, _ = jax.tree.unflatten(outputs, closed.out_avals)
+  step: MicroStep, arrays: Arrays, total: Total, batch: PyTree
+) -> tuple[Program, Fixed]:
+  """Traces a micro-step, and reads from its jaxpr what `run` needs to know."""
+  inputs = replace(arrays, step.params), total, batch
+  # The new lambda bypasses JAX's cache of traces.
+  tracer = jax.make_jaxpr(lambda *inputs: step(*inputs), return_shape=True)
+  closed, output_shapes = tracer(*inputs)
+  closed = keys.expose(closed, jax.tree.leaves(inputs))
+  jaxpr = closed.jaxpr
+  output_structure = jax.tree.structure(output_shapes)
+  outputs = output_types(jaxpr, output_structure)
 
+  # The arrays come first both among the jaxpr's inputs and among its outputs.
   sources = jaxprs.sources(jaxpr)
-  read = {id(x) for eqn in jaxpr.eqns for x in eqn.invars}
-  written, guarded, replaced = [], [], []
-  for i, (old, new) in enumerate(zip(jaxpr.invars, after, strict=False)):
-    if sources[i] == i:
-      continue
-    written.append(i)
+  written = [i for i in range(len(arrays)) if sources[i] != i]
 
-    # Weights and keys must stay equal on all devices, even if one has padding.
-    is_statistic = i not in params and jnp.issubdtype(new.dtype, jnp.inexact)
-    can_guard = devices.axes_of(is_real) <= devices.axes_of(new)
-    if np.shape(arrays[i]) != new.shape and id(old) not in read:
-      replaced.append(i)
-    elif (is_statistic or not axes) and can_guard:
+  read_ids = {id(operand) for eqn in jaxpr.eqns for operand in eqn.invars}
+  guarded = []
+  reshaped = []
+  for i in written:
+    is_read = id(jaxpr.invars[i]) in read_ids
+    if outputs.arrays[i].shape != np.shape(arrays[i]) and not is_read:
+      reshaped.append(i)
+    elif _can_guard(step, outputs, i):
       guarded.append(i)
 
-  keys = _shared_keys(jaxpr, flat, written)
   program = Program(
-    jaxpr, outputs, *map(tuple, (keys, written, guarded, replaced))
+    jaxpr,
+    output_structure,
+    shared_keys=_shared_keys(jaxpr, step.flat, written),
+    written=tuple(written),
+    guarded=tuple(guarded),
+    reshaped=tuple(reshaped),
   )
-  return program, (closed.consts, params)
+  return program, Fixed(closed.consts, step.params)
+
+
+def output_types(
+  jaxpr: core.Jaxpr, structure: jax.tree_util.PyTreeDef
+) -> Outputs:
+  """Returns a micro-step's outputs, with each array's type in its place."""
+  types = [variable.aval for variable in jaxpr.outvars]
+  return jax.tree.unflatten(structure, types)
 
 
 def run(
   program: Program,
-  fixed: tuple,
-  arrays: list,
-  total: Any,
-  batch: Any,
-  index: Any,
-) -> Any:
-  """Runs micro-step `index`. Returns what it wrote, the new total and aux."""
-  consts, params = fixed  # No micro-step sees the weights that another wrote.
-  inputs = [*consts, *jax.tree.leaves((replace(arrays, params), total, batch))]
-  for i in program.keys:
-    inputs[i] = _fold_key(inputs[i], index)
-  after, is_real, total, aux = program.outputs.unflatten(
-    jax.core.eval_jaxpr(
-      program.jaxpr, inputs[: len(consts)], *inputs[len(consts) :]
-    )
-  )
+  fixed: Fixed,
+  arrays: Arrays,
+  total: Total,
+  batch: PyTree,
+  index: jax.typing.ArrayLike,
+) -> Accumulated:
+  """Runs micro-step `index`."""
+  inputs = replace(arrays, fixed.params), total, batch
+  values = [*fixed.constants, *jax.tree.leaves(inputs)]
+  for i in program.shared_keys:
+    values[i] = keys.for_micro_step(values[i], index)
 
-  written = {i: after[i] for i in program.written}
+  constants = values[: len(fixed.constants)]
+  arguments = values[len(fixed.constants) :]
+  results = jax.core.eval_jaxpr(program.jaxpr, constants, *arguments)
+  outputs: Outputs = jax.tree.unflatten(program.output_structure, results)
+
+  written = {i: outputs.arrays[i] for i in program.written}
   for i in program.guarded:
-    written[i] = jnp.where(is_real, after[i], arrays[i])
-  return written, total, aux
+    written[i] = jnp.where(outputs.is_real, written[i], arrays[i])
+  return Accumulated(written, outputs.total, outputs.aux)
 
 
-def _shared_keys(jaxpr: Any, flat: Flat, written: list[int]) -> list[int]:
+def _can_guard(step: MicroStep, outputs: Outputs, position: int) -> bool:
+  """Whether an array may keep its old value when a micro-batch is padding.
+
+  One device may have padding where another has not. An array that must be the
+  same on both can't then be kept on only one.
+  """
+  array_type = outputs.arrays[position]
+  padding_axes = devices.varying_in_type(outputs.is_real)
+  if not padding_axes <= devices.varying_in_type(array_type):
+    return False
+  if not step.axes:
+    return True
+
+  # Statistics are averaged after the loop. Weights and keys must stay equal.
+  is_float = jnp.issubdtype(array_type.dtype, jnp.inexact)
+  return is_float and position not in step.params
+
+
+def _shared_keys(
+  jaxpr: core.Jaxpr, flat: Flat, written: list[int]
+) -> tuple[int, ...]:
   """Finds the keys that every micro-step would get alike.
 
   Those are all but the batch's, and those that `loss_fn` advances by itself.
   """
-  streams = {
-    flat.paths[i][:-1]
-    for i in written
-    if isinstance(flat.nodes[flat.paths[i]], nnx.RngCount)
-  }
-  first = len(jaxpr.constvars)
-  advancing = {
-    first + i
-    for i, path in enumerate(flat.paths)
-    if i in written or path[:-1] in streams
-  }
-  return [
-    i
-    for i in jaxprs.keys(jaxpr)
-    if i < first + len(flat.paths) and i not in advancing
-  ]
+  # An NNX stream advances its count, and leaves the key beside it as it is.
+  advancing_streams = set()
+  for i in written:
+    path = flat.paths[i]
+    if isinstance(flat.nodes[path], nnx.RngCount):
+      advancing_streams.add(path[:-1])
 
-
-def _fold_key(key: Any, index: Any) -> Any:
-  """Returns the key of micro-step `index`. The first gets `key` itself."""
-  if not jaxprs.is_key(key):  # Any kind of raw key is made of such pairs.
-    pairs = jax.random.wrap_key_data(key.reshape(-1, 2), impl='threefry2x32')
-    return jax.random.key_data(_fold_key(pairs, index)).reshape(key.shape)
-  if key.ndim:
-    return jax.vmap(_fold_key, (0, None))(key, index)
-  # Negative, since `fold_in(key, 1)` equals `split(key)[1]`, which may be used.
-  return jnp.where(index == 0, key, jax.random.fold_in(key, -jnp.int32(index)))
+  shared = []
+  for position in keys.positions(jaxpr):
+    i = position - len(jaxpr.constvars)  # The position in `flat.arrays`.
+    if i < 0:  # `loss_fn` closes over it.
+      shared.append(position)
+    elif i < len(flat.arrays):  # It is not from the batch.
+      advances = i in written or flat.paths[i][:-1] in advancing_streams
+      if not advances:
+        shared.append(position)
+  return tuple(shared)
