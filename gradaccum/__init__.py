@@ -15,7 +15,8 @@ if TYPE_CHECKING:
   from gradaccum.measure.watch import watch as watch
   from gradaccum.multisteps import MultiSteps as MultiSteps
 
-_HOMES = {
+# The module that defines each public name.
+_MODULES = {
   'MultiSteps': 'multisteps',
   'value_and_grad': 'gradient',
   'check': 'checks.update',
@@ -25,13 +26,14 @@ _HOMES = {
   'watch': 'measure.watch',
   'quick_conv': 'conv',
 }
-__all__ = list(_HOMES)
+__all__ = list(_MODULES)
 
 old_jax.guard()
 
 
 def __getattr__(name: str) -> Any:
   """Imports on first use, so that the checks work where JAX is absent."""
-  if name not in _HOMES:
+  if name not in _MODULES:
     raise AttributeError(f'module {__name__!r} has no attribute {name!r}')
-  return getattr(importlib.import_module(f'{__name__}.{_HOMES[name]}'), name)
+  module = importlib.import_module(f'{__name__}.{_MODULES[name]}')
+  return getattr(module, name)

@@ -4,31 +4,43 @@ In a loop, XLA's CPU back end is quick only at channels-last convolutions, and
 the two of the backward pass have other layouts. JAX gets those two by
 transposing the derivative. So we state the derivative in the layouts whose
 transposes are channels-last. The result is the same, in every mode.
+
+This file needs only JAX, and can be copied out alone.
 """
 
 from collections.abc import Callable, Sequence
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 import numpy as np
 
-# The layouts of the input, kernel and output, as in 'NHWC' or 'HWIO'. The star
-# stands for all the spatial axes.
-_FOR_INPUT = 'N*C', '*OI', 'N*C'
-_FOR_KERNEL = 'C*N', 'I*O', '*NC'
+# A convolution with all its options bound, except for the layouts.
+_Conv = Callable[[lax.ConvDimensionNumbers, jax.Array, jax.Array], jax.Array]
+
+
+class _Layouts(NamedTuple):
+  """Orders of axes, as in 'NHWC' or 'HWIO'. A star is all the spatial axes."""
+
+  input: str
+  kernel: str
+  output: str
+
+
+_FOR_INPUT_GRADIENT = _Layouts(input='N*C', kernel='*OI', output='N*C')
+_FOR_KERNEL_GRADIENT = _Layouts(input='C*N', kernel='I*O', output='*NC')
 
 
 def quick_conv(
   lhs: jax.Array,
   rhs: jax.Array,
   window_strides: Sequence[int],
-  padding: Any,
+  padding: str | Sequence[tuple[int, int]],
   lhs_dilation: Sequence[int] | None = None,
   rhs_dilation: Sequence[int] | None = None,
-  dimension_numbers: Any = None,
+  dimension_numbers: lax.ConvGeneralDilatedDimensionNumbers = None,
   *args: Any,
   **options: Any,
 ) -> jax.Array:
@@ -38,62 +50,86 @@ def quick_conv(
   the stock operation.
   """
 
-  def conv(layout: Any, x: jax.Array, kernel: jax.Array) -> jax.Array:
+  def conv(
+    dimensions: lax.ConvDimensionNumbers, inputs: jax.Array, kernel: jax.Array
+  ) -> jax.Array:
     return lax.conv_general_dilated(
-      x,
+      inputs,
       kernel,
       window_strides,
       padding,
       lhs_dilation,
       rhs_dilation,
-      layout,
+      dimensions,
       *args,
       **options,
     )
 
   given = lax.conv_dimension_numbers(lhs.shape, rhs.shape, dimension_numbers)
-  stock = functools.partial(conv, given)
+
+  def stock_conv(inputs: jax.Array, kernel: jax.Array) -> jax.Array:
+    return conv(given, inputs, kernel)
+
   if options.get('out_sharding') is not None:  # It holds for one layout only.
-    return stock(lhs, rhs)
+    return stock_conv(lhs, rhs)
 
-  def term(layouts: Sequence[str], x: jax.Array, kernel: jax.Array) -> Any:
-    rearranged = functools.partial(_rearranged, conv, given, layouts)
-    return lax.platform_dependent(x, kernel, cpu=rearranged, default=stock)
+  def conv_in(
+    layouts: _Layouts, inputs: jax.Array, kernel: jax.Array
+  ) -> jax.Array:
+    on_cpu = functools.partial(_conv_in_layouts, conv, given, layouts)
+    return lax.platform_dependent(
+      inputs, kernel, cpu=on_cpu, default=stock_conv
+    )
 
-  def derivative(inputs: Any, changes: Any) -> Any:
-    (x, kernel), (x_change, kernel_change) = inputs, changes
+  custom_conv = jax.custom_jvp(stock_conv)
+
+  def derivative(
+    operands: tuple[jax.Array, jax.Array], tangents: tuple[jax.Array, jax.Array]
+  ) -> tuple[jax.Array, jax.Array]:
+    """The product rule, without the term of an operand that is constant."""
+    inputs, kernel = operands
+    inputs_tangent, kernel_tangent = tangents
+
     terms = []
-    if not isinstance(x_change, SymbolicZero):
-      terms.append(term(_FOR_INPUT, x_change, kernel))
-    if not isinstance(kernel_change, SymbolicZero):
-      terms.append(term(_FOR_KERNEL, x, kernel_change))
-    return quick(x, kernel), functools.reduce(lax.add, terms)
+    if not isinstance(inputs_tangent, SymbolicZero):
+      terms.append(conv_in(_FOR_INPUT_GRADIENT, inputs_tangent, kernel))
+    if not isinstance(kernel_tangent, SymbolicZero):
+      terms.append(conv_in(_FOR_KERNEL_GRADIENT, inputs, kernel_tangent))
+    return custom_conv(inputs, kernel), functools.reduce(lax.add, terms)
 
-  quick = jax.custom_jvp(lambda x, kernel: stock(x, kernel))
-  quick.defjvp(derivative, symbolic_zeros=True)
-  return quick(lhs, rhs)
+  custom_conv.defjvp(derivative, symbolic_zeros=True)
+  return custom_conv(lhs, rhs)
 
 
-def _rearranged(
-  conv: Callable,
-  given: Any,
-  layouts: Sequence[str],
-  x: jax.Array,
+def _conv_in_layouts(
+  conv: _Conv,
+  given: lax.ConvDimensionNumbers,
+  layouts: _Layouts,
+  inputs: jax.Array,
   kernel: jax.Array,
 ) -> jax.Array:
-  """Convolves in `layouts`; the operands and result have the `given` ones."""
-  space = '0123456789'[: x.ndim - 2]
-  wanted = lax.conv_dimension_numbers(
-    x.shape, kernel.shape, tuple(s.replace('*', space) for s in layouts)
+  """Convolves in `layouts`. The operands and result have the `given` ones."""
+  spatial_axes = '0123456789'[: inputs.ndim - 2]
+  spelled_out = (
+    layouts.input.replace('*', spatial_axes),
+    layouts.kernel.replace('*', spatial_axes),
+    layouts.output.replace('*', spatial_axes),
   )
-
-  def move(array: jax.Array, old: Sequence[int], new: Sequence[int]) -> Any:
-    return lax.transpose(array, tuple(old[i] for i in np.argsort(new)))
+  wanted = lax.conv_dimension_numbers(inputs.shape, kernel.shape, spelled_out)
 
   # The barriers keep XLA from folding the transposes back into the convolution.
-  x = lax.optimization_barrier(move(x, given.lhs_spec, wanted.lhs_spec))
-  kernel = lax.optimization_barrier(
-    move(kernel, given.rhs_spec, wanted.rhs_spec)
-  )
-  y = lax.optimization_barrier(conv(wanted, x, kernel))
-  return move(y, wanted.out_spec, given.out_spec)
+  inputs = _move_axes(inputs, given.lhs_spec, wanted.lhs_spec)
+  inputs = lax.optimization_barrier(inputs)
+  kernel = _move_axes(kernel, given.rhs_spec, wanted.rhs_spec)
+  kernel = lax.optimization_barrier(kernel)
+
+  output = conv(wanted, inputs, kernel)
+  output = lax.optimization_barrier(output)
+  return _move_axes(output, wanted.out_spec, given.out_spec)
+
+
+def _move_axes(
+  array: jax.Array, sources: Sequence[int], destinations: Sequence[int]
+) -> jax.Array:
+  """Moves axis `sources[i]` to `destinations[i]`, for each i."""
+  return lax.transpose(array, [sources[i] for i in np.argsort(destinations)])

@@ -1,6 +1,10 @@
-"""`optax.MultiSteps` that weights by count. It needs only JAX and Optax."""
+"""`optax.MultiSteps` that weights by count.
 
-from collections.abc import Callable
+This file needs only JAX and Optax, and can be copied out alone. Start reading
+at `_Accumulation.update`, which is one micro-step.
+"""
+
+from collections.abc import Callable, Hashable
 import dataclasses
 import numbers
 from typing import Any, NamedTuple
@@ -8,27 +12,38 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
+from jax.typing import DTypeLike
 import optax
 
-Tree = Any
+PyTree = Any
+AxisName = Hashable | tuple[Hashable, ...]
+Schedule = Callable[[jax.Array], ArrayLike]  # From the updates so far to k.
+# `should_skip(grads, gradient_step, params)` gives a boolean, and any state.
+ShouldSkip = Callable[[PyTree, jax.Array, PyTree], tuple[ArrayLike, PyTree]]
 
 
-class _Fields(NamedTuple):
+class _StateFields(NamedTuple):
+  # Optax's fields.
   mini_step: jax.Array  # Micro-batches since the last update.
   gradient_step: jax.Array  # Updates so far.
-  inner_opt_state: Tree
-  acc_grads: Tree  # The accumulator: their mean gradient, weighted by count.
-  skip_state: Tree = ()
-  acc_count: Any = 0.0  # The sum of their counts.
-  empty_steps: Any = 0  # How many of them counted 0.
-  acc_value: Any = 0.0  # The mean of their `value`s,
-  value_count: Any = 0.0  # and the sum of the counts behind that mean.
+  inner_opt_state: optax.OptState
+  acc_grads: optax.Updates  # The accumulator: their mean gradient, by count.
+  skip_state: PyTree = ()
+  # Our own. The defaults are for a state that comes from Optax.
+  acc_count: ArrayLike = 0.0  # The sum of those micro-batches' counts.
+  empty_steps: ArrayLike = 0  # How many of them counted 0.
+  acc_value: ArrayLike = 0.0  # The mean of their `value`s.
+  value_count: ArrayLike = 0.0  # The sum of the counts behind that mean.
 
 
-class MultiStepsState(_Fields, optax.MultiStepsState):
-  """Optax's state, and four scalars. For a state of Optax's, 0 suits them."""
+class MultiStepsState(_StateFields, optax.MultiStepsState):
+  """Optax's state with four more scalars, and an instance of Optax's class."""
 
   __slots__ = ()
+
+
+_NUM_OPTAX_FIELDS = len(optax.MultiStepsState._fields)
 
 
 class MultiSteps(optax.GradientTransformationExtraArgs):
@@ -58,31 +73,34 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
   def __new__(
     cls,
     opt: optax.GradientTransformation,
-    every_k_schedule: int | Callable,
+    every_k_schedule: int | Schedule,
     use_grad_mean: bool = True,
-    should_skip_update_fn: Callable | None = None,
-    accumulator_dtype: Any = None,
+    should_skip_update_fn: ShouldSkip | None = None,
+    accumulator_dtype: DTypeLike | None = None,
   ) -> 'MultiSteps':
     k = every_k_schedule
-    if not (callable(k) or isinstance(k, numbers.Integral) and k >= 1):
+    is_positive_integer = isinstance(k, numbers.Integral) and k >= 1
+    if not is_positive_integer and not callable(k):
       raise ValueError(f'k must be an integer of at least 1, not {k!r}.')
-    steps = _Steps(
-      optax.with_extra_args_support(opt),
-      k,
-      use_grad_mean,
-      should_skip_update_fn or _never_skip,
-      accumulator_dtype,
+
+    accumulation = _Accumulation(
+      opt=optax.with_extra_args_support(opt),
+      k=k,
+      use_mean=use_grad_mean,
+      should_skip=should_skip_update_fn or _never_skip,
+      dtype=accumulator_dtype,
     )
-    return super().__new__(
-      _Pair if cls is MultiSteps else cls, steps.init, steps.update
-    )
+    tuple_class = _CopyableMultiSteps if cls is MultiSteps else cls
+    return super().__new__(tuple_class, accumulation.init, accumulation.update)
 
   @property
   def inner_opt(self) -> optax.GradientTransformationExtraArgs:
-    return self.init.__self__.opt
+    accumulation = self.init.__self__
+    return accumulation.opt
 
-  def has_updated(self, state: Tree) -> jax.Array:
+  def has_updated(self, state: MultiStepsState) -> jax.Array:
     """Whether the last micro-batch that was not skipped ended an update."""
+    # `[...]` reads an array, and also the variable that NNX wraps one in.
     return (state.mini_step[...] == 0) & (state.gradient_step[...] > 0)
 
   def gradient_transformation(self) -> optax.GradientTransformationExtraArgs:
@@ -90,192 +108,339 @@ class MultiSteps(optax.GradientTransformationExtraArgs):
 
 
 @jax.tree_util.register_static
-class _Pair(MultiSteps):
-  """Pickle, dataclasses and Linen rebuild a named tuple from its fields."""
+class _CopyableMultiSteps(MultiSteps):
+  """A `MultiSteps` whose constructor takes `(init, update)` again.
+
+  Pickle, dataclasses and Linen copy a named tuple by calling its class with its
+  fields, which `MultiSteps.__new__` would take for an optimizer and a k.
+  """
 
   __new__ = optax.GradientTransformationExtraArgs.__new__
 
 
+class _MicroBatch(NamedTuple):
+  """What `update` is told about one micro-batch."""
+
+  grads: optax.Updates  # Of its mean loss.
+  value: ArrayLike | None  # Its mean loss, if that was given.
+  count: jax.Array  # type: ignore[assignment]  # It hides `tuple.count`.
+  flush: jax.Array
+
+
+class _Applied(NamedTuple):
+  change: optax.Updates  # Zeros, unless an update was due.
+  opt_state: optax.OptState
+  accumulator: optax.Updates  # Zeros, if an update was due.
+
+
 @dataclasses.dataclass(eq=False)
-class _Steps:
+class _Accumulation:
+  """The settings of a `MultiSteps`, and its two functions."""
+
   opt: optax.GradientTransformationExtraArgs
-  k: int | Callable
+  k: int | Schedule
   use_mean: bool
-  should_skip: Callable
-  dtype: Any
+  should_skip: ShouldSkip
+  dtype: DTypeLike | None
 
-  def init(self, params: Tree) -> MultiStepsState:
+  def init(self, params: optax.Params) -> MultiStepsState:
     with jax.ensure_compile_time_eval():  # Checks the first k, even if jitted.
-      _k_at(self.k, jnp.int32(0))
+      self._k_at(jnp.int32(0))
 
-    def zeros(x: jax.Array) -> jax.Array:
-      is_float = jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
-      wide = jnp.result_type(x, jnp.float32) if is_float else jnp.float32
-      return jnp.zeros_like(x, wide if self.dtype is None else self.dtype)
-
-    _, skip_state = self.should_skip(
-      optax.tree.zeros_like(params), jnp.int32(0), params
-    )
+    zero_grads = optax.tree.zeros_like(params)
+    _, skip_state = self.should_skip(zero_grads, jnp.int32(0), params)
     return MultiStepsState(
-      jnp.int32(0),
-      jnp.int32(0),
-      self.opt.init(params),
-      jax.tree.map(zeros, params),
-      skip_state,
-      jnp.zeros(()),
-      jnp.int32(0),
-      jnp.zeros(()),
-      jnp.zeros(()),
+      mini_step=jnp.int32(0),
+      gradient_step=jnp.int32(0),
+      inner_opt_state=self.opt.init(params),
+      acc_grads=jax.tree.map(self._empty_accumulator, params),
+      skip_state=skip_state,
+      acc_count=jnp.zeros(()),
+      empty_steps=jnp.int32(0),
+      acc_value=jnp.zeros(()),
+      value_count=jnp.zeros(()),
     )
 
   def update(
     self,
-    updates: Tree,
-    state: Tree,
-    params: Tree = None,
+    updates: optax.Updates,
+    state: optax.MultiStepsState,
+    params: optax.Params | None = None,
     *,
-    count: Any = None,
-    flush: Any = False,
-    axis_name: Any = None,
+    count: ArrayLike | None = None,
+    flush: ArrayLike = False,
+    axis_name: AxisName | None = None,
     **extra: Any,
-  ) -> tuple[Tree, Tree]:
-    old, value = MultiStepsState(*state), extra.get('value')
-    # Optax's state keeps its type, as a scan requires, unless we have more to
-    # store in it.
-    is_plain = len(state) == 5 and count is None and value is None
-    count = _checked_count(1 if count is None else count, axis_name)
-    flush = _scalar('flush', flush, bool)
+  ) -> tuple[optax.Updates, optax.MultiStepsState]:
+    """Adds one micro-batch, and runs the optimizer if an update is due."""
+    old = MultiStepsState(*state)  # It may be Optax's.
+    value = extra.get('value')
+    batch = _read_micro_batch(updates, value, count, flush, axis_name)
 
-    # The mean loss of a micro-batch that counts 0 is 0 / 0. Drop its NaNs.
-    grads, value = _zero_if(count == 0, (updates, value))
-    if axes := tuple(jax.tree.leaves(axis_name)):
-      _require_own_gradients(updates, axes)
-      (grads, value), count = _mean_over((grads, value), count, axes)
-      flush = lax.psum(flush.astype(int), axes) > 0
-    skip, skip_state = self.should_skip(grads, old.gradient_step, params)
+    skip, skip_state = self.should_skip(batch.grads, old.gradient_step, params)
     skip = _scalar("should_skip_update_fn's result", skip, bool)
-    count = jnp.where(skip, 0, count)
+    batch = batch._replace(count=jnp.where(skip, 0, batch.count))
 
-    # Micro-batches that left no count, yet were not empty, are from Optax's
-    # state. Take each of them to be as large as this one.
-    from_optax = (old.acc_count == 0) * (old.mini_step - old.empty_steps)
-    total = old.acc_count + (from_optax + 1) * count
+    added = self._add(old, batch, skip)
+    if batch.value is not None:
+      value_dtype = jnp.result_type(batch.value, 0.0)
+      extra['value'] = jnp.asarray(added.acc_value).astype(value_dtype)
 
-    def add(acc: jax.Array, new: jax.Array, total: jax.Array) -> jax.Array:
-      share = _share(count, total)
-      more = share * (new - acc) if self.use_mean else count * new
-      return jnp.where(skip, acc, (acc + more).astype(acc.dtype))
-
-    accumulator = jax.tree.map(
-      lambda acc, new: add(acc, new, total), old.acc_grads, grads
-    )
-    acc_value, value_count = jnp.asarray(old.acc_value, float), old.value_count
-    if value is not None:
-      value_count = value_count + count
-      acc_value = add(acc_value, _scalar('value', value, float), value_count)
-      extra['value'] = acc_value.astype(jnp.result_type(value, 0.0))
-
-    def run_opt(mean: Tree, opt_state: Tree) -> tuple:
-      mean = optax.tree.cast_like(mean, grads)
-      return self.opt.update(mean, opt_state, params, **extra)
+    def run_opt(
+      accumulator: optax.Updates, opt_state: optax.OptState
+    ) -> tuple[optax.Updates, optax.OptState]:
+      grads = optax.tree.cast_like(accumulator, batch.grads)
+      return self.opt.update(grads, opt_state, params, **extra)
 
     mini_step = old.mini_step + ~skip
-    is_full = mini_step >= _k_at(self.k, old.gradient_step)
-    due = (mini_step > 0) & (flush | is_full)
-    change, opt_state, accumulator = _apply_if(
-      due, run_opt, accumulator, old.inner_opt_state
+    is_full = mini_step >= self._k_at(old.gradient_step)
+    due = (mini_step > 0) & (batch.flush | is_full)
+    applied = _apply_if(due, run_opt, added.acc_grads, old.inner_opt_state)
+
+    empty_steps = jnp.int32(old.empty_steps) + ((batch.count == 0) & ~skip)
+    mini_step = _zero_if(due, mini_step)
+    gradient_step = old.gradient_step + due
+    acc_count, empty_steps, acc_value, value_count = _zero_if(
+      due, (added.acc_count, empty_steps, added.acc_value, added.value_count)
+    )
+    new = MultiStepsState(
+      mini_step=mini_step,
+      gradient_step=gradient_step,
+      inner_opt_state=applied.opt_state,
+      acc_grads=applied.accumulator,
+      skip_state=skip_state,
+      acc_count=acc_count,
+      empty_steps=empty_steps,
+      acc_value=acc_value,
+      value_count=value_count,
     )
 
-    empty_steps = jnp.int32(old.empty_steps) + ((count == 0) & ~skip)
-    new = MultiStepsState(
-      _zero_if(due, mini_step),
-      old.gradient_step + due,
-      opt_state,
-      accumulator,
-      skip_state,
-      *_zero_if(due, (total, empty_steps, acc_value, value_count)),
+    # Optax's state keeps its type, as a scan requires, unless we have more to
+    # store in it.
+    if len(state) == _NUM_OPTAX_FIELDS and count is None and value is None:
+      return applied.change, type(state)(*new[:_NUM_OPTAX_FIELDS])
+    return applied.change, new
+
+  def _add(
+    self, state: MultiStepsState, batch: _MicroBatch, skip: jax.Array
+  ) -> MultiStepsState:
+    """Adds a micro-batch to the accumulated gradient, value and counts."""
+
+    def add(old: jax.Array, new: jax.Array, total: ArrayLike) -> jax.Array:
+      if self.use_mean:  # A running mean, weighted by count.
+        increment = _share(batch.count, total) * (new - old)
+      else:
+        increment = batch.count * new
+      return jnp.where(skip, old, (old + increment).astype(old.dtype))
+
+    # Micro-batches that left no count, yet were not empty, were added by
+    # Optax's MultiSteps. Take each of them to be as large as this one.
+    has_no_count = state.acc_count == 0
+    added_by_optax = has_no_count * (state.mini_step - state.empty_steps)
+    acc_count = state.acc_count + (added_by_optax + 1) * batch.count
+    acc_grads = jax.tree.map(
+      lambda old, new: add(old, new, acc_count), state.acc_grads, batch.grads
     )
-    return change, type(state)(*new[:5]) if is_plain else new
+
+    acc_value = jnp.asarray(state.acc_value, float)
+    value_count = state.value_count
+    if batch.value is not None:
+      value_count = value_count + batch.count
+      value = _scalar('value', batch.value, float)
+      acc_value = add(acc_value, value, value_count)
+
+    return state._replace(
+      acc_grads=acc_grads,
+      acc_count=acc_count,
+      acc_value=acc_value,
+      value_count=value_count,
+    )
+
+  def _empty_accumulator(self, param: jax.Array) -> jax.Array:
+    if self.dtype is not None:
+      return jnp.zeros_like(param, self.dtype)
+    if jnp.issubdtype(jax.typeof(param).dtype, jnp.inexact):
+      return jnp.zeros_like(param, jnp.result_type(param, jnp.float32))
+    return jnp.zeros_like(param, jnp.float32)  # For an integer, or a key.
+
+  def _k_at(self, gradient_step: jax.Array) -> int | jax.Array:
+    if not callable(self.k):
+      return self.k
+    k = jnp.round(self.k(gradient_step))
+    if not isinstance(k, jax.core.Tracer) and not k >= 1:
+      raise ValueError(f'k must be at least 1, but its schedule gave {k}.')
+    return k
+
+
+def _never_skip(
+  grads: optax.Updates, gradient_step: jax.Array, params: optax.Params
+) -> tuple[bool, PyTree]:
+  return False, ()
+
+
+# Running the optimizer, with no second copy of its state.
 
 
 def _apply_if(
-  due: jax.Array, run_opt: Callable, accumulator: Tree, opt_state: Tree
-) -> tuple:
-  """Returns the change, the optimizer's state and the accumulator."""
-  like_change, _ = jax.eval_shape(run_opt, accumulator, opt_state)
-  pairs = zip(*map(jax.tree.leaves, (accumulator, like_change)), strict=True)
-  # The change overwrites the accumulator, unless it has a wider type, or the
-  # optimizer has made it the same on devices whose accumulators differ.
-  overwrites = all(
-    jnp.promote_types(x.dtype, y.dtype) == x.dtype
-    and _varying(x) == _varying(y)
-    for x, y in pairs
-  )
+  due: jax.Array,
+  run_opt: Callable[[PyTree, PyTree], tuple[optax.Updates, optax.OptState]],
+  accumulator: optax.Updates,
+  opt_state: optax.OptState,
+) -> _Applied:
+  """If an update is due, runs the optimizer and empties the accumulator."""
+  change_types, _ = jax.eval_shape(run_opt, accumulator, opt_state)
 
-  def turn(carry: tuple) -> tuple:
-    result = run_opt(carry[0] if overwrites else accumulator, carry[1])
-    return optax.tree.cast_like(result, carry)
+  # The change needs a buffer. If the accumulator can hold it, that saves a copy
+  # of the weights.
+  overwrites = _can_hold(accumulator, change_types)
+  buffer = accumulator if overwrites else optax.tree.zeros_like(change_types)
 
-  buffer = accumulator if overwrites else optax.tree.zeros_like(like_change)
+  def turn(carry: PyTree) -> PyTree:
+    buffer, opt_state = carry
+    grads = buffer if overwrites else accumulator
+    return optax.tree.cast_like(run_opt(grads, opt_state), carry)
+
   buffer, opt_state = _run_if(due, turn, (buffer, opt_state))
+  if overwrites:
+    accumulator = buffer
 
   # Out here, XLA fuses the zeroing into its readers. In the loop it is a copy.
-  change = optax.tree.cast_like(_zero_if(~due, buffer), like_change)
-  return change, opt_state, _zero_if(due, buffer if overwrites else accumulator)
+  change = optax.tree.cast_like(_zero_if(~due, buffer), change_types)
+  return _Applied(change, opt_state, _zero_if(due, accumulator))
 
 
-def _run_if(due: jax.Array, function: Callable, carry: Tree) -> Tree:
+def _can_hold(accumulator: optax.Updates, change_types: PyTree) -> bool:
+  """Whether the optimizer's change can be stored in the accumulator."""
+  arrays = jax.tree.leaves(accumulator)
+  changes = jax.tree.leaves(change_types)
+  for array, change in zip(arrays, changes, strict=True):
+    if jnp.promote_types(array.dtype, change.dtype) != array.dtype:
+      return False  # The change would be rounded.
+    if _varying(array) != _varying(change):
+      return False  # As when the optimizer averages over devices.
+  return True
+
+
+def _run_if(
+  due: jax.Array, function: Callable[[PyTree], PyTree], carry: PyTree
+) -> PyTree:
   """Returns `function(carry)` if `due`, and otherwise `carry`.
 
   This is a loop of 0 or 1 turns. XLA updates a loop's carry in place, whereas
-  it may give a `cond` a second copy, above all on a GPU.
+  it may give a `cond` a second copy, above all on a GPU. But a `while_loop` has
+  no reverse mode, so its derivative is that of a `cond`.
   """
-  traced = jax.make_jaxpr(function)(carry)  # Exposes what it closes over.
-  leaves, structure = jax.tree.flatten(carry)
+  # A custom derivative must get all its arrays as arguments. Tracing turns what
+  # `function` closes over into `traced.consts`.
+  traced = jax.make_jaxpr(function)(carry)
+  arrays, structure = jax.tree.flatten(carry)
 
-  def turn(leaves: list, consts: list) -> list:
-    return jax.core.eval_jaxpr(traced.jaxpr, consts, *leaves)
+  def run(arrays: PyTree, constants: PyTree) -> PyTree:
+    return jax.core.eval_jaxpr(traced.jaxpr, constants, *arrays)
+
+  def skip(arrays: PyTree, constants: PyTree) -> PyTree:
+    return arrays
 
   @jax.custom_jvp
-  def loop(due: jax.Array, leaves: list, consts: list) -> list:
-    return lax.while_loop(
-      lambda pair: pair[0],
-      lambda pair: (jnp.zeros_like(pair[0]), turn(pair[1], consts)),
-      (due, leaves),
-    )[1]
+  def as_loop(due: jax.Array, arrays: PyTree, constants: PyTree) -> PyTree:
+    def is_still_due(loop_state: PyTree) -> jax.Array:
+      due, _ = loop_state
+      return due
 
-  @loop.defjvp  # A `while_loop` has no reverse mode, and a `cond` does.
-  def _(primals: tuple, tangents: tuple) -> tuple:
-    return jax.jvp(
-      lambda *args: lax.cond(primals[0], turn, lambda x, _: x, *args),
-      primals[1:],
-      tangents[1:],
-    )
+    def run_once(loop_state: PyTree) -> PyTree:
+      due, arrays = loop_state
+      no_longer_due = jnp.zeros_like(due)
+      return no_longer_due, run(arrays, constants)
 
-  return jax.tree.unflatten(structure, loop(due, leaves, traced.consts))
+    _, arrays = lax.while_loop(is_still_due, run_once, (due, arrays))
+    return arrays
+
+  @as_loop.defjvp
+  def derivative(inputs: PyTree, tangents: PyTree) -> PyTree:
+    due, *operands = inputs
+    _, *operand_tangents = tangents
+
+    def as_cond(arrays: PyTree, constants: PyTree) -> PyTree:
+      return lax.cond(due, run, skip, arrays, constants)
+
+    return jax.jvp(as_cond, operands, operand_tangents)
+
+  return jax.tree.unflatten(structure, as_loop(due, arrays, traced.consts))
 
 
-def _checked_count(count: Any, axis_name: Any) -> jax.Array:
-  """A count that differs between devices would let their weights drift."""
+# Reading `update`'s arguments, on one device or on several.
+
+
+def _read_micro_batch(
+  grads: optax.Updates,
+  value: ArrayLike | None,
+  count: ArrayLike | None,
+  flush: ArrayLike,
+  axis_name: AxisName | None,
+) -> _MicroBatch:
+  """Checks the arguments, and merges the devices' micro-batches into one."""
+  if count is None:
+    count = 1
   if isinstance(count, numbers.Real) and count < 0:
     raise ValueError(f'count must be at least 0, not {count}.')
-  if axis_name is None and isinstance(count, jax.core.Tracer):
-    axes = jax.sharding.get_abstract_mesh().manual_axes
-    if jax.__version_info__ < (0, 8):  # Its `pmap` has no mesh to ask.
-      axes = jax.core.unsafe_get_axis_names_DO_NOT_USE()
-    if axes := tuple(x for x in axes if not _is_shared(count, x)):
-      raise ValueError(
-        "count may differ between devices. Give `update` each device's own "
-        'gradient and count, with no pmean, and '
-        f'axis_name={axes if axes[1:] else axes[0]!r}. If every device has '
-        'the same count, or trains a model of its own, write axis_name=().'
-      )
-  return _scalar('count', count, float)
+  if axis_name is None:
+    _require_shared_count(count)
+  batch = _MicroBatch(
+    grads, value, _scalar('count', count, float), _scalar('flush', flush, bool)
+  )
+
+  # The mean loss of a micro-batch that counts 0 is 0 / 0. Drop its NaNs.
+  clean_grads, clean_value = _zero_if(batch.count == 0, (grads, value))
+  batch = batch._replace(grads=clean_grads, value=clean_value)
+
+  axes = tuple(jax.tree.leaves(axis_name))
+  if not axes:
+    return batch
+  _require_own_gradients(grads, axes)
+  return _merge_devices(batch, axes)
 
 
-def _require_own_gradients(grads: Tree, axes: tuple) -> None:
+def _merge_devices(
+  batch: _MicroBatch, axes: tuple[Hashable, ...]
+) -> _MicroBatch:
+  """Averages over devices, by count. One device's flush holds for all."""
+  count = lax.psum(batch.count, axes)
+  share = _share(batch.count, count)
+
+  means = batch.grads, batch.value
+  weighted = jax.tree.map(lambda mean: share * mean, means)
+  grads, value = optax.tree.cast_like(lax.psum(weighted, axes), means)
+
+  flush = lax.psum(batch.flush.astype(int), axes) > 0
+  return _MicroBatch(grads, value, count, flush)
+
+
+def _require_shared_count(count: ArrayLike) -> None:
+  """A count that differs between devices would let their weights drift."""
+  if not isinstance(count, jax.core.Tracer):
+    return
+
+  if jax.__version_info__ >= (0, 8):
+    device_axes = jax.sharding.get_abstract_mesh().manual_axes
+  else:  # This JAX's `pmap` has no mesh to ask.
+    device_axes = jax.core.unsafe_get_axis_names_DO_NOT_USE()
+
+  axes = tuple(axis for axis in device_axes if not _is_shared(count, axis))
+  if axes:
+    axis_name = axes[0] if len(axes) == 1 else axes
+    raise ValueError(
+      "count may differ between devices. Give `update` each device's own "
+      f'gradient and count, with no pmean, and axis_name={axis_name!r}. If '
+      'every device has the same count, or trains a model of its own, write '
+      'axis_name=().'
+    )
+
+
+def _require_own_gradients(
+  grads: optax.Updates, axes: tuple[Hashable, ...]
+) -> None:
   for axis in axes:
-    if any(_is_shared(x, axis) for x in jax.tree.leaves(grads)):
+    if any(_is_shared(grad, axis) for grad in jax.tree.leaves(grads)):
       raise ValueError(
         f'The gradients are already summed over {axis!r}, as `shard_map` '
         'does for replicated weights. Add no pmean, and differentiate at '
@@ -284,53 +449,44 @@ def _require_own_gradients(grads: Tree, axes: tuple) -> None:
       )
 
 
-def _is_shared(x: Any, axis: Any) -> bool:
-  """Whether `x` is known to be the same along an axis. `pmap` never knows."""
-  return axis in _varying(lax.axis_index(axis)) - _varying(x)
+def _is_shared(array: ArrayLike, axis: Hashable) -> bool:
+  """Whether an array is known to be the same on all devices along an axis."""
+  # A device's index always differs. If JAX doesn't say so, as under `pmap`,
+  # then it keeps no track of what differs.
+  is_tracked = axis in _varying(lax.axis_index(axis))
+  return is_tracked and axis not in _varying(array)
 
 
-def _varying(x: Any) -> frozenset:
-  aval = jax.typeof(x)
-  if hasattr(aval, 'manual_axis_type'):
-    return aval.manual_axis_type.varying
-  return aval.vma  # In older JAX.
+def _varying(array: ArrayLike) -> frozenset[Hashable]:
+  """Returns the axes of a `shard_map` along which an array may differ."""
+  array_type = jax.typeof(array)
+  if hasattr(array_type, 'manual_axis_type'):
+    return array_type.manual_axis_type.varying
+  return array_type.vma  # In older JAX.
 
 
-def _mean_over(tree: Tree, count: jax.Array, axes: tuple) -> tuple:
-  """Returns the devices' mean, weighted by count, and their total count."""
-  total = lax.psum(count, axes)
-  share = _share(count, total)
-  mean = lax.psum(jax.tree.map(lambda x: share * x, tree), axes)
-  return optax.tree.cast_like(mean, tree), total
-
-
-def _k_at(k: int | Callable, step: jax.Array) -> Any:
-  value = jnp.round(k(step)) if callable(k) else k
-  if not isinstance(value, jax.core.Tracer) and not value >= 1:
-    raise ValueError(f'k must be at least 1, but its schedule gave {value}.')
-  return value
-
-
-def _never_skip(*_: Any) -> tuple:
-  return False, ()
-
-
-def _share(count: jax.Array, total: jax.Array) -> jax.Array:
-  return count / jnp.where(total == 0, 1, total)
-
-
-def _zero_if(condition: jax.Array, tree: Tree) -> Tree:
-  """Selects zeros, since multiplying by 0 would keep a NaN."""
-  # XLA would merge a constant 0 with those that an embedding's gradient starts
-  # from, and keep that whole array. Where this is selected, it is 0 too.
-  zero = ~condition
-  return jax.tree.map(
-    lambda x: jnp.where(condition, zero.astype(jnp.result_type(x)), x), tree
-  )
-
-
-def _scalar(name: str, value: Any, dtype: Any) -> jax.Array:
+def _scalar(name: str, value: ArrayLike, dtype: DTypeLike) -> jax.Array:
   value = jnp.asarray(value, dtype)
   if value.shape:
     raise ValueError(f'{name} must be a scalar, but has shape {value.shape}.')
   return value
+
+
+# Arithmetic that makes no NaNs, and keeps none.
+
+
+def _share(count: jax.Array, total: ArrayLike) -> jax.Array:
+  """Returns `count / total`, where 0 / 0 is 0."""
+  return count / jnp.where(total == 0, 1, total)
+
+
+def _zero_if(condition: jax.Array, tree: PyTree) -> PyTree:
+  """Selects zeros, since multiplying by 0 would keep a NaN."""
+  # This is 0 wherever it is selected. XLA would merge a constant 0 with the
+  # zeros that an embedding's gradient starts from, and keep that whole array.
+  zero = ~condition
+
+  def select(array: jax.Array) -> jax.Array:
+    return jnp.where(condition, zero.astype(jnp.result_type(array)), array)
+
+  return jax.tree.map(select, tree)
