@@ -6,7 +6,9 @@ With `--all`, it sizes eight optimizers on two models, for two GPUs.
 """
 
 import argparse
+import functools
 import itertools
+from typing import NamedTuple
 
 from flax import nnx
 import jax.numpy as jnp
@@ -21,7 +23,10 @@ import gradaccum
 from gradaccum.measure import tables
 import models
 
-K, EXAMPLES, ROUNDS = 8, 32, 12  # A micro-batch has 32 images, or 32 tokens.
+K = 8
+MICRO_BATCH_SIZE = 32  # In images, or in tokens.
+ROUNDS = 12
+
 WRAPPERS = {'Optax': optax.MultiSteps, 'ours': gradaccum.MultiSteps}
 OPTIMIZERS = {
   'AdamW': ADAMW,
@@ -33,67 +38,67 @@ OPTIMIZERS = {
   'Adafactor': optax.adafactor(1e-3),
   'apply_if_finite': optax.apply_if_finite(ADAMW, 10),
 }
-IMAGES, TEXT = steps.images(EXAMPLES), steps.text(1, EXAMPLES)
+
+
+class Job(NamedTuple):
+  model: nnx.Module
+  micro_batch: steps.Batch
+
+
+IMAGES = steps.images(MICRO_BATCH_SIZE)
+TEXT = steps.text(rows=1, length=MICRO_BATCH_SIZE)
+transformer = functools.partial(gpt2.small, width=512, heads=8, depth=4)
 JOBS = {
-  'MLP': (models.MLP(nnx.Rngs(0)), IMAGES),
-  'CNN': (models.CNN(nnx.Rngs(0)), IMAGES),
-  'transformer': (gpt2.small(512, 8, 4), TEXT),
-  'in bfloat16': (gpt2.small(512, 8, 4, dtype=jnp.bfloat16), TEXT),
+  'MLP': Job(models.MLP(nnx.Rngs(0)), IMAGES),
+  'CNN': Job(models.CNN(nnx.Rngs(0)), IMAGES),
+  'transformer': Job(transformer(), TEXT),
+  'in bfloat16': Job(transformer(dtype=jnp.bfloat16), TEXT),
 }
 
+# Each case names a job and an optimizer.
+DOCUMENTED_CASES = [
+  ('MLP', 'AdamW'),
+  ('MLP', 'LAMB'),
+  ('CNN', 'AdamW'),
+  ('transformer', 'AdamW'),
+  ('transformer', 'Lion'),
+  ('in bfloat16', 'AdamW'),
+]
+ALL_CASES = list(itertools.product(['MLP', 'transformer'], OPTIMIZERS))
 
-def sizes(everything: bool) -> None:
-  devices = steps.devices('t4', 'h100') if everything else steps.devices('h100')
-  chosen = (
-    itertools.product(['MLP', 'transformer'], OPTIMIZERS)
-    if everything
-    else [
-      ('MLP', 'AdamW'),
-      ('MLP', 'LAMB'),
-      ('CNN', 'AdamW'),
-      ('transformer', 'AdamW'),
-      ('transformer', 'Lion'),
-      ('in bfloat16', 'AdamW'),
-    ]
-  )
+
+def print_peaks(cases: list[tuple[str, str]], devices: list[str]) -> None:
+  columns = list(itertools.product(devices, WRAPPERS))
+  headings = [f'{device}: {wrapper}' for device, wrapper in columns]
+  table = [['', '', *headings]]
+  for job, optimizer in cases:
+    model, micro_batch = JOBS[job]
+    row = [job, optimizer]
+    for device, wrapper in columns:
+      tx = WRAPPERS[wrapper](OPTIMIZERS[optimizer], K)
+      row.append(f'{steps.copies(device, model, micro_batch, tx):.2f}')
+    table.append(row)
+
   print('\nPeaks of a donated step, in copies of the weights:')
-  print(
-    tables.grid(
-      [
-        ['', '', *(f'{x}: {name}' for x in devices for name in WRAPPERS)],
-        *(
-          [
-            job,
-            tx,
-            *(
-              f'{steps.copies(x, *JOBS[job], wrap(OPTIMIZERS[tx], K)):.2f}'
-              for x in devices
-              for wrap in WRAPPERS.values()
-            ),
-          ]
-          for job, tx in chosen
-        ),
-      ]
-    )
-  )
+  print(tables.grid(table))
 
 
-def speeds(job: str) -> list[str]:
-  model, batch = JOBS[job]
-  rates = steps.race(
-    {
+def print_speeds() -> None:
+  table = [['', 'Optax', 'ours', 'ratio']]
+  for job in 'CNN', 'transformer':
+    model, micro_batch = JOBS[job]
+    trainers = {
       name: steps.build(model, wrap(ADAMW, K))
       for name, wrap in WRAPPERS.items()
-    },
-    batch,
-    ROUNDS,
-    calls=K,
-  )
-  return [
-    job,
-    *(f'{np.median(x):.1f}' for x in rates.values()),
-    pairs.ratio(rates['ours'], rates['Optax']),
-  ]
+    }
+    rates = steps.race(trainers, micro_batch, ROUNDS, calls=K)
+    theirs = f'{np.median(rates["Optax"]):.1f}'
+    ours = f'{np.median(rates["ours"]):.1f}'
+    ratio = pairs.ratio(rates['ours'], rates['Optax'])
+    table.append([job, theirs, ours, ratio])
+
+  print(f'\nDonated AdamW micro-steps per second, in {ROUNDS} rounds:')
+  print(tables.grid(table))
 
 
 def main() -> None:
@@ -102,16 +107,15 @@ def main() -> None:
   parser.add_argument('--all', action='store_true')
   options = parser.parse_args()
 
-  print(f'{pairs.machine()}\nk = {K}; {EXAMPLES} images or tokens at once')
+  print(pairs.machine())
+  print(f'k = {K}; {MICRO_BATCH_SIZE} images or tokens at once')
   if options.only != 'speed':
-    sizes(options.all)
+    if options.all:
+      print_peaks(ALL_CASES, steps.devices('t4', 'h100'))
+    else:
+      print_peaks(DOCUMENTED_CASES, steps.devices('h100'))
   if options.only != 'memory':
-    print(f'\nDonated AdamW micro-steps per second, in {ROUNDS} rounds:')
-    print(
-      tables.grid(
-        [['', *WRAPPERS, 'ratio'], speeds('CNN'), speeds('transformer')]
-      )
-    )
+    print_speeds()
 
 
 if __name__ == '__main__':

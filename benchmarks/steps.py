@@ -4,7 +4,7 @@ from collections.abc import Callable
 import functools
 import random
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from flax import nnx
 import jax
@@ -18,79 +18,130 @@ from gradaccum.measure import gpus, memory
 
 ADAMW = optax.adamw(1e-4)
 
+Model = Any  # An NNX module that can be called on a batch's inputs.
 
-def images(rows: int) -> tuple:
+
+class Batch(NamedTuple):
+  inputs: np.ndarray
+  labels: np.ndarray
+  mask: np.ndarray  # Which labels are real.
+
+
+class State(NamedTuple):
+  weights: nnx.State
+  others: nnx.State  # The model's other variables.
+  opt_state: optax.OptState
+
+
+class Trainer(NamedTuple):
+  step: Callable[[State, Batch], State]  # Jitted.
+  first_state: Callable[[], State]
+
+
+# Returns the gradient of a batch's mean loss.
+Gradient = Callable[[Model, Batch], nnx.State]
+
+
+def images(rows: int) -> Batch:
   rng = np.random.default_rng(0)
-  return (
-    rng.random((rows, 28, 28, 1), np.float32),
-    rng.integers(10, size=rows),
-    np.ones(rows, bool),
+  return Batch(
+    inputs=rng.random((rows, 28, 28, 1), np.float32),
+    labels=rng.integers(10, size=rows),
+    mask=np.ones(rows, bool),
   )
 
 
-def text(rows: int, length: int) -> tuple:
+def text(rows: int, length: int) -> Batch:
+  """Returns random sentences, which are padded to `length`."""
   rng = np.random.default_rng(0)
   tokens = rng.integers(gpt2.WORDS, size=(rows, length + 1))
-  mask = np.greater.outer(rng.integers(1, length, size=rows), range(length))
-  return tokens[:, :-1], tokens[:, 1:], mask
+  real_lengths = rng.integers(1, length, size=rows)
+  mask = np.arange(length) < real_lengths[:, None]
+  return Batch(inputs=tokens[:, :-1], labels=tokens[:, 1:], mask=mask)
 
 
-def loss_fn(model: Any, batch: tuple) -> tuple:
-  x, labels, mask = batch
-  losses = optax.softmax_cross_entropy_with_integer_labels(
-    model(x).astype(jnp.float32), labels
-  )
+def loss_fn(
+  model: Model, batch: Batch
+) -> tuple[jax.Array, jax.Array, tuple[()]]:
+  """Returns the summed loss, the count, and no aux."""
+  inputs, labels, mask = batch
+  logits = model(inputs).astype(jnp.float32)
+  losses = optax.softmax_cross_entropy_with_integer_labels(logits, labels)
   return losses.sum(where=mask), mask.sum(), ()
 
 
-def whole(model: Any, batch: tuple) -> Any:
+def whole(model: Model, batch: Batch) -> nnx.State:
   """The gradient of the mean loss, from one pass."""
-  count = batch[2].sum()
-  return nnx.grad(lambda model: loss_fn(model, batch)[0] / count)(model)
+  count = batch.mask.sum()
+
+  def mean_loss(model: Model) -> jax.Array:
+    loss, _, _ = loss_fn(model, batch)
+    return loss / count
+
+  return nnx.grad(mean_loss)(model)
 
 
-def scan(k: int, **options: Any) -> Callable:
-  accumulate = gradaccum.value_and_grad(loss_fn, k, **options)
-  return lambda model, batch: accumulate(model, batch)[1]
+def scan(k: int, in_place: bool = False) -> Gradient:
+  """The same gradient, from `value_and_grad`."""
+  accumulate = gradaccum.value_and_grad(loss_fn, k, in_place=in_place)
+
+  def gradient(model: Model, batch: Batch) -> nnx.State:
+    _, grads = accumulate(model, batch)
+    return grads
+
+  return gradient
 
 
 def build(
-  model: Any,
-  tx: Any,
-  gradient: Callable = whole,
+  model: Model,
+  tx: optax.GradientTransformation,
+  gradient: Gradient = whole,
   donate: bool = True,
-  wrt: Any = nnx.Param,
-) -> tuple[Callable, Callable]:
-  """Returns a jitted step, and a function that makes its first state."""
-  parts: Any = nnx.split(model, wrt, ...)
-  graphdef, weights, frozen = parts
+) -> Trainer:
+  parts: Any = nnx.split(model, nnx.Param, ...)
+  graphdef, weights, others = parts
 
-  def step(state: tuple, batch: tuple) -> tuple:
-    weights, frozen, opt_state = state
-    grads = gradient(nnx.merge(graphdef, weights, frozen, copy=True), batch)
-    change, opt_state = tx.update(grads, opt_state, weights)
-    return optax.apply_updates(weights, change), frozen, opt_state
+  def step(state: State, batch: Batch) -> State:
+    model = nnx.merge(graphdef, state.weights, state.others, copy=True)
+    grads = gradient(model, batch)
+    change, opt_state = tx.update(grads, state.opt_state, state.weights)
+    weights = optax.apply_updates(state.weights, change)
+    return State(weights, state.others, opt_state)
 
-  def start() -> tuple:
-    return jax.tree.map(jnp.array, (weights, frozen, tx.init(weights)))
+  def first_state() -> State:
+    state = State(weights, others, tx.init(weights))
+    return jax.tree.map(jnp.array, state)  # A copy, which a step may donate.
 
-  return jax.jit(step, donate_argnums=0 if donate else ()), start
+  return Trainer(jax.jit(step, donate_argnums=0 if donate else ()), first_state)
 
 
 def peak(
-  device: str, model: Any, batch: tuple, *how: Any, **options: Any
+  device: str,
+  model: Model,
+  batch: Batch,
+  tx: optax.GradientTransformation,
+  gradient: Gradient = whole,
+  donate: bool = True,
 ) -> float:
-  """Returns XLA's peak in MiB for a step from `build`."""
-  step, start = build(model, *how, **options)
+  """Returns XLA's peak in MiB for a step from `build`, or else NaN."""
+  trainer = build(model, tx, gradient, donate)
+  state = jax.eval_shape(trainer.first_state)
   gpu = None if device == 'cpu' else device
-  size = memory.peak_of(step, jax.eval_shape(start), batch, gpu=gpu)
-  return (size or np.nan) / memory.MIB
+  peak_bytes = memory.peak_of(trainer.step, state, batch, gpu=gpu)
+  return np.nan if peak_bytes is None else peak_bytes / memory.MIB
 
 
-def copies(device: str, model: Any, *how: Any, **options: Any) -> float:
+def copies(
+  device: str,
+  model: Model,
+  batch: Batch,
+  tx: optax.GradientTransformation,
+  gradient: Gradient = whole,
+  donate: bool = True,
+) -> float:
   """Returns that peak in copies of the weights."""
-  weights = memory.nbytes(nnx.state(model, nnx.Param)) / memory.MIB
-  return peak(device, model, *how, **options) / weights
+  weights_mib = memory.nbytes(nnx.state(model, nnx.Param)) / memory.MIB
+  return peak(device, model, batch, tx, gradient, donate) / weights_mib
 
 
 @functools.cache
@@ -106,17 +157,23 @@ def devices(*names: str) -> list[str]:
 
 
 def race(
-  steps: dict[str, tuple], batch: tuple, rounds: int, calls: int = 1
+  trainers: dict[str, Trainer], batch: Batch, rounds: int, calls: int = 1
 ) -> dict[str, list[float]]:
-  """Returns calls per second in each round. Each round has a new order."""
-  states = {name: start() for name, (_, start) in steps.items()}
-  rates: dict[str, list[float]] = {name: [] for name in steps}
-  for i in range(1 + rounds):
-    for name in random.Random(i).sample(list(steps), len(steps)):
-      began = time.perf_counter()
+  """Returns each trainer's steps per second in each round.
+
+  In a round, each trainer makes `calls` steps. Each round has a new order.
+  """
+  states = {name: trainer.first_state() for name, trainer in trainers.items()}
+  rates: dict[str, list[float]] = {name: [] for name in trainers}
+  for round_number in range(1 + rounds):
+    order = random.Random(round_number).sample(list(trainers), len(trainers))
+    for name in order:
+      start = time.perf_counter()
       for _ in range(calls):
-        states[name] = steps[name][0](states[name], batch)
+        states[name] = trainers[name].step(states[name], batch)
       jax.block_until_ready(states[name])
-      if i:  # The first round compiles.
-        rates[name].append(calls / (time.perf_counter() - began))
+      seconds = time.perf_counter() - start
+
+      if round_number > 0:  # The first round compiles.
+        rates[name].append(calls / seconds)
   return rates

@@ -5,7 +5,7 @@ python -m benchmarks.transformer [--only=memory|speed]
 
 import argparse
 import functools
-from typing import Any
+from typing import NamedTuple
 
 from flax import nnx
 import jax
@@ -19,68 +19,71 @@ from benchmarks import steps
 from benchmarks.steps import ADAMW
 from gradaccum.measure import tables
 
-K, LENGTH, ROUNDS = 8, 64, 12
-create = functools.partial(gpt2.small, 192, 4, rank=4)
+K = 8
+LENGTH = 64  # Tokens in an example.
+ROUNDS = 12
 
 
-def microbatch(model: Any, batch: tuple) -> Any:
-  graphdef, weights = nnx.graphdef(model), nnx.state(model)
-
-  def summed_loss(weights: Any, batch: tuple) -> Any:
-    return steps.loss_fn(nnx.merge(graphdef, weights, copy=True), batch)[0]
-
-  gradient = optax.microbatch(jax.grad(summed_loss), 1, len(batch[0]) // K)
-  return optax.tree.scale(1 / batch[2].sum(), gradient(weights, batch))
+class Job(NamedTuple):
+  model: nnx.Module
+  batch_size: int
 
 
-GRADIENTS = {
+def microbatch(model: nnx.Module, batch: steps.Batch) -> nnx.State:
+  """The gradient of the mean loss, from `optax.microbatch`."""
+  graphdef = nnx.graphdef(model)
+
+  def summed_loss(weights: nnx.State, batch: steps.Batch) -> jax.Array:
+    model = nnx.merge(graphdef, weights, copy=True)
+    loss, _, _ = steps.loss_fn(model, batch)
+    return loss
+
+  summed_gradient = optax.microbatch(
+    jax.grad(summed_loss), argnums=1, microbatch_size=len(batch.inputs) // K
+  )
+  scale = 1 / batch.mask.sum()
+  return optax.tree.scale(scale, summed_gradient(nnx.state(model), batch))
+
+
+GRADIENTS: dict[str, steps.Gradient] = {
   'optax.microbatch': microbatch,
   'value_and_grad': steps.scan(K),
   'in_place=True': steps.scan(K, in_place=True),
 }
 
 
-def peaks(model: Any, rows: int, *how: Any, **options: Any) -> list[str]:
-  batch = steps.text(rows, LENGTH)
-  return [
-    f'{steps.peak(x, model, batch, ADAMW, *how, **options):.1f}'
-    for x in steps.devices('h100')
+def print_peaks(job: Job) -> None:
+  devices = steps.devices('h100')
+
+  def peaks(batch_size: int, gradient: steps.Gradient) -> list[str]:
+    batch = steps.text(batch_size, LENGTH)
+    return [
+      f'{steps.peak(device, job.model, batch, ADAMW, gradient):.1f}'
+      for device in devices
+    ]
+
+  table = [
+    ['peak in MiB', *devices],
+    ['one micro-batch alone', *peaks(job.batch_size // K, steps.whole)],
   ]
+  for name, gradient in GRADIENTS.items():
+    table.append([name, *peaks(job.batch_size, gradient)])
+  print(tables.grid(table))
 
 
-def sizes(model: Any, rows: int) -> None:
-  print(
-    tables.grid(
-      [
-        ['peak in MiB', *steps.devices('h100')],
-        ['one micro-batch alone', *peaks(model, rows // K)],
-        *([name, *peaks(model, rows, x)] for name, x in GRADIENTS.items()),
-      ]
-    )
-  )
+def print_speeds(job: Job) -> None:
+  trainers = {
+    name: steps.build(job.model, ADAMW, gradient)
+    for name, gradient in GRADIENTS.items()
+  }
+  rates = steps.race(trainers, steps.text(job.batch_size, LENGTH), ROUNDS)
 
-
-def speeds(model: Any, rows: int) -> None:
-  rates = steps.race(
-    {name: steps.build(model, ADAMW, x) for name, x in GRADIENTS.items()},
-    steps.text(rows, LENGTH),
-    ROUNDS,
-  )
-  print(
-    tables.grid(
-      [
-        ['', 'examples/s', 'speed ratio'],
-        *(
-          [
-            name,
-            f'{rows * np.median(x):,.1f}',
-            pairs.ratio(x, rates['optax.microbatch']),
-          ]
-          for name, x in rates.items()
-        ),
-      ]
-    )
-  )
+  table = [['', 'examples/s', 'speed ratio']]
+  for name in trainers:
+    examples_per_second = job.batch_size * np.median(rates[name])
+    ratio = pairs.ratio(rates[name], rates['optax.microbatch'])
+    table.append([name, f'{examples_per_second:,.1f}', ratio])
+  print(tables.grid(table))
 
 
 def main() -> None:
@@ -88,20 +91,27 @@ def main() -> None:
   parser.add_argument('--only', choices=['memory', 'speed'])
   only = parser.parse_args().only
 
+  create = functools.partial(gpt2.small, width=192, heads=4, rank=4)
+  jobs = {
+    '2 layers': Job(create(depth=2), batch_size=32),
+    '12 stacked layers': Job(create(depth=12, stacked=True), batch_size=K),
+    '6 layers in bfloat16': Job(
+      create(depth=6, dtype=jnp.bfloat16), batch_size=K
+    ),
+  }
+
+  print(pairs.machine())
   print(
-    f'{pairs.machine()}\nDonated AdamW updates; {LENGTH} tokens per '
-    f'example; k = {K}; {ROUNDS} rounds'
+    f'Donated AdamW updates; {LENGTH} tokens per example; k = {K}; '
+    f'{ROUNDS} rounds'
   )
-  for title, model, rows in (
-    ('2 layers', create(2), 32),
-    ('12 stacked layers', create(12, stacked=True), K),
-    ('6 layers in bfloat16', create(6, dtype=jnp.bfloat16), K),
-  ):
-    print(f'\n{title}: {optax.tree.size(model):,} weights, {rows} examples')
+  for title, job in jobs.items():
+    num_weights = optax.tree.size(job.model)
+    print(f'\n{title}: {num_weights:,} weights, {job.batch_size} examples')
     if only != 'speed':
-      sizes(model, rows)
+      print_peaks(job)
     if only != 'memory':
-      speeds(model, rows)
+      print_speeds(job)
 
 
 if __name__ == '__main__':
