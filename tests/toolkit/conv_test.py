@@ -26,7 +26,8 @@ def assert_same(function, *args):
     for conv in (quick_conv, lax.conv_general_dilated)
   )
   for a, b in zip(jax.tree.leaves(ours), jax.tree.leaves(stock), strict=True):
-    assert a.dtype == b.dtype and gap(a, b) < 2e-6 * np.abs(b).max()
+    assert a.dtype == b.dtype
+    assert gap(a, b) < 2e-6 * np.abs(b).max()
 
 
 @pytest.mark.parametrize('seed', range(9))

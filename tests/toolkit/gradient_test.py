@@ -197,9 +197,11 @@ def test_a_key_gives_new_draws_whether_passed_or_closed_over(
   drawn = []
   for seed in 0, 1, 0:
     (_, (passed, closed)), grad = masks(create(seed))
-    assert gap(passed, closed) == gap(grad, closed.mean(0)) == 0
+    assert gap(passed, closed) == 0
+    assert gap(grad, closed.mean(0)) == 0
     drawn += [np.array(x).tobytes() for x in closed]
-  assert len(set(drawn)) == 8 and drawn[:4] == drawn[8:]
+  assert len(set(drawn)) == 8
+  assert drawn[:4] == drawn[8:]
 
 
 def noise(key):
@@ -263,7 +265,8 @@ def test_a_raw_key_is_followed_in_any_operand_and_an_index_is_not(second):
 
   keys, at = map(jax.random.PRNGKey, (0, 1)), jnp.uint32([1, 0])
   (_, (draws, seen)), _ = value_and_grad(loss_fn, 4)(1.0, X, *keys, at)
-  assert len(set(draws.tolist())) == 4 and gap(seen, at) == 0
+  assert len(set(draws.tolist())) == 4
+  assert gap(seen, at) == 0
 
 
 @both_ways
@@ -277,7 +280,9 @@ def test_values_seeds_and_the_batchs_keys_stay_as_they_are(scanned):
   (_, (draws, pairs, raws)), _ = accumulate(
     scanned, loss_fn, 2, 1.0, jnp.stack([KEY, KEY]), pair
   )
-  assert gap(draws, value) < 1e-6 and gap(pairs, pair) == gap(raws, RAW) == 0
+  assert gap(draws, value) < 1e-6
+  assert gap(pairs, pair) == 0
+  assert gap(raws, RAW) == 0
 
 
 @both_ways
@@ -415,6 +420,21 @@ def test_a_generator_is_read_once_and_each_shape_is_traced_once_per_call():
   batches = (np.float32(g) for g in ([1], [2, 3], [4, 5]))
   assert value_and_grad(loss_fn)(jnp.zeros(()), batches)[1] == 3
   assert shapes == [(1,), (2,)]
+
+
+def test_a_none_among_the_micro_batches_does_not_end_the_stream():
+  def loss_fn(w, g):
+    return (0 * w, 0, ()) if g is None else plain_loss(w, g)
+
+  batches = [np.float32([1]), None, np.float32([5])]
+  _, grad = value_and_grad(loss_fn)(0.0, batches)
+  assert grad == 3
+
+
+def test_the_result_is_the_same_pytree_as_jaxs():
+  jaxs = jax.value_and_grad(lambda w: (w, ()), has_aux=True)(0.0)
+  ours = value_and_grad(plain_loss, 2)(0.0, X)
+  assert jax.tree.structure(ours) == jax.tree.structure(jaxs)
 
 
 @both_ways

@@ -233,9 +233,9 @@ def restore(path, like):
 
 def test_optaxs_state_goes_on_in_the_middle_of_an_update(tmp_path):
   theirs, ours = optax.MultiSteps(SGD, 4), MultiSteps(SGD, 4)
-  state = theirs.init(0.0)._replace(
+  state = theirs.init(0.0)._replace(  # After the gradients 10 and 10.
     mini_step=jnp.int32(2), acc_grads=jnp.float32(10)
-  )  # After 10 and 10.
+  )
   assert moves(theirs, [2, 2], state) == moves(ours, [2, 2], state) == [0, 6]
 
   ocp.PyTreeCheckpointer().save(tmp_path / 'optax', state)
@@ -314,7 +314,8 @@ def test_types_are_kept_and_the_change_is_not_rounded(
       lambda state, g: tx.update(g, state)[::-1], tx.init(grads[0]), grads
     )
     expected, _ = inner.update(grads[0], inner.init(grads[0]))
-    assert state.acc_grads.dtype == accumulator and changes.dtype == weights
+    assert state.acc_grads.dtype == accumulator
+    assert changes.dtype == weights
     assert changes[-1] == expected != 0
 
 
@@ -580,7 +581,8 @@ def test_four_devices_shard_the_state_or_agree_on_the_update():
   auto, explicit, pmap, shard_map = json.loads(result.stdout)
   assert pmap == shard_map == [[2.625] * 4] * 2
   for shares, gap in auto, explicit:
-    assert shares == [0.25] * 12 and gap < 1e-6
+    assert shares == [0.25] * 12
+    assert gap < 1e-6
 
 
 @pytest.mark.slow
@@ -600,12 +602,10 @@ def test_it_passes_optaxs_own_tests(monkeypatch):
 
 
 if __name__ == '__main__':
-  kinds = jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit
-  print(
-    json.dumps(
-      [
-        *map(on_four_devices, kinds),
-        *map(on_each_device, ['pmap', 'shard_map']),
-      ]
-    )
-  )
+  observations = [
+    on_four_devices(jax.sharding.AxisType.Auto),
+    on_four_devices(jax.sharding.AxisType.Explicit),
+    on_each_device('pmap'),
+    on_each_device('shard_map'),
+  ]
+  print(json.dumps(observations))

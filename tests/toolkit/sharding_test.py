@@ -34,14 +34,9 @@ def measure(kind):
   result = {'shares': [], 'gaps': []}
   with jax.set_mesh(mesh):
     rows = jax.device_put(X, jax.P('x'))
-    result['gaps'].append(
-      helpers.gap(
-        whole,
-        gradaccum.value_and_grad(loss_fn, 2)(helpers.Weight(np.eye(256)), rows)[
-          1
-        ],
-      )
-    )
+    replicated = helpers.Weight(np.eye(256))
+    _, grads = gradaccum.value_and_grad(loss_fn, 2)(replicated, rows)
+    result['gaps'].append(helpers.gap(grads, whole))
 
     model.w = nnx.Param(
       jax.device_put(np.eye(256, dtype='f'), jax.P(None, 'x'))
@@ -194,16 +189,19 @@ def seen(request, everything):
 
 
 def test_gradients_are_the_whole_batchs(seen):
-  assert len(seen['gaps']) == 5 and max(seen['gaps']) < 1e-6
+  assert len(seen['gaps']) == 5
+  assert max(seen['gaps']) < 1e-6
 
 
 def test_gradients_stay_sharded(seen):
-  assert len(seen['shares']) == 3 and set(seen['shares']) == {0.25}
+  assert len(seen['shares']) == 3
+  assert set(seen['shares']) == {0.25}
 
 
 def test_devices_share_a_sharded_batch_and_keep_its_rows(everything):
   seen = everything['batch']
-  assert seen['work'] < 0.35 and seen['gap'] < 1e-6
+  assert seen['work'] < 0.35
+  assert seen['gap'] < 1e-6
   assert seen['rows'] == (np.arange(256).reshape(4, 64) / 256).tolist()
 
 
@@ -227,20 +225,19 @@ def test_a_sum_over_devices_that_is_missing_or_doubled_is_refused(everything):
   assert 'already sums' in everything['doubled']
 
 
+def loss_summed_over_devices(w, g):
+  return jax.lax.psum(helpers.plain_loss(w, g), 'x')
+
+
 if __name__ == '__main__':
-  print(
-    json.dumps(
-      {
-        'Auto': measure(jax.sharding.AxisType.Auto),
-        'Explicit': measure(jax.sharding.AxisType.Explicit),
-        'batch': share_out_batch(),
-        'axis': sum_over_devices(),
-        'control': reduce_in_the_loop(),
-        'state': share_state(),
-        'missing': refusal(helpers.plain_loss, None),
-        'doubled': refusal(
-          lambda w, g: jax.lax.psum(helpers.plain_loss(w, g), 'x'), 'x'
-        ),
-      }
-    )
-  )
+  observations = {
+    'Auto': measure(jax.sharding.AxisType.Auto),
+    'Explicit': measure(jax.sharding.AxisType.Explicit),
+    'batch': share_out_batch(),
+    'axis': sum_over_devices(),
+    'control': reduce_in_the_loop(),
+    'state': share_state(),
+    'missing': refusal(helpers.plain_loss, None),
+    'doubled': refusal(loss_summed_over_devices, 'x'),
+  }
+  print(json.dumps(observations))
