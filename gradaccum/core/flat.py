@@ -4,6 +4,7 @@ from collections.abc import Callable, Container
 from typing import Any, NamedTuple
 
 from flax import nnx
+from flax.typing import PathParts
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ ArrayType = Any  # An array's shape, dtype and sharding, as from `jax.typeof`.
 Arrays = list[jax.Array]
 ArraysAt = dict[int, jax.Array]  # Some of `Flat.arrays`, by their positions.
 # Where an array lies in `(model, args)`. So a path in the model starts with 0.
-Path = nnx.filterlib.PathParts
+Path = PathParts
 # `loss_fn(model, batch, *args)` gives the summed loss, the count and aux.
 LossFn = Callable[..., tuple[jax.Array, jax.typing.ArrayLike, PyTree]]
 
