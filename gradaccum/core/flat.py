@@ -7,6 +7,7 @@ from flax import nnx
 from flax.typing import PathParts
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 import numpy as np
 
 PyTree = Any
@@ -17,7 +18,7 @@ ArraysAt = dict[int, jax.Array]  # Some of `Flat.arrays`, by their positions.
 # Where an array lies in `(model, args)`. So a path in the model starts with 0.
 Path = PathParts
 # `loss_fn(model, batch, *args)` gives the summed loss, the count and aux.
-LossFn = Callable[..., tuple[jax.Array, jax.typing.ArrayLike, PyTree]]
+LossFn = Callable[..., tuple[ArrayLike, ArrayLike, PyTree]]
 
 _HOLDS_ARRAYS = (
   nnx.Variable,
