@@ -1,23 +1,29 @@
 """`gradaccum.footprint`: what fills the memory of any jitted step."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 import dataclasses
 import inspect
 import pathlib
-import re
 import tempfile
-from typing import Any, NamedTuple
+from typing import TypedDict
 
 import jax
-import numpy as np
 
-from gradaccum.measure import gpus, memory, tables
+from gradaccum.measure import advice, gpus, memory, tables, xla_dump
 from gradaccum.measure.memory import Tree
 from gradaccum.measure.tables import mib
 
-_SHOWN = 6  # Rows in a printed table.
-_NOTABLE = 0.05  # The share of the peak that deserves a note.
+_MOST_ROWS = 6  # In a printed table.
+
+
+class ArrayGroup(TypedDict):
+  """All the arrays of one shape and dtype."""
+
+  shape: tuple[int, ...]
+  dtype: memory.DType
+  count: int
+  bytes: int  # Of all of them together.
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -26,34 +32,32 @@ class Footprint(memory.Call):
 
   Attributes:
     parts: the bytes of the arguments by path, the heaviest first.
-    largest: for each kind of array alive at the peak, the heaviest first, its
-      `shape`, `dtype` and `count`, and their `bytes` together.
+    largest: the arrays that are alive at the peak, the heaviest group first.
     notes: what follows from the figures, in words.
+    temporary_parts: the temporaries, divided as the notes divide them.
   """
 
   parts: dict[str, int]
-  largest: list[dict[str, Any]]
+  largest: list[ArrayGroup]
   notes: list[str]
+  temporary_parts: advice.TemporaryParts
 
   def __repr__(self) -> str:
-    lines = [
-      f'An estimate for {self.device}.',
-      f"XLA's peak is {mib(self.peak)}: arguments {mib(self.arguments)}, "
-      f'results {mib(self.results)}, temporaries {mib(self.temporaries)}.',
+    paragraphs = [
+      f"An estimate for {self.device}. XLA's peak is {mib(self.peak)}: "
+      f'arguments {mib(self.arguments)}, results {mib(self.results)}, '
+      f'temporaries {mib(self.temporaries)}.'
     ]
     if self.parts:
-      lines.append(
-        _heaviest(
-          ['largest arguments', 'size'], self.parts.items(), self.arguments
-        )
-      )
-    return '\n'.join(
-      [*lines, table(self.largest, self.peak), *map(tables.prose, self.notes)]
-    )
+      header = ['largest arguments', 'size']
+      rows = [([path], size) for path, size in self.parts.items()]
+      paragraphs.append(_heaviest(header, rows, self.arguments))
+    paragraphs.append(array_table(self.largest, self.peak))
+    return tables.page(paragraphs + self.notes)
 
 
 def footprint(
-  step: Any, /, *args: Tree, gpu: str | None = None, **kwargs: Tree
+  step: memory.Jitted, /, *args: Tree, gpu: str | None = None, **kwargs: Tree
 ) -> Footprint:
   """Sizes one call of a step, on one device. It compiles, but runs nothing.
 
@@ -63,194 +67,149 @@ def footprint(
     gpu: one to compile for, such as 't4' or 'h100'. It need not be there.
     **kwargs: the step's keyword arguments.
   """
-  inputs, lowered = (args, kwargs), memory.lower(step, args, kwargs, gpu)
+  inputs = args, kwargs
+  lowered = memory.lower(step, args, kwargs, gpu)
   with tempfile.TemporaryDirectory() as folder:
-    call = memory.size(lowered, inputs, gpu, xla_dump_to=folder)
-    alive = _alive_at_peak(_read(folder, 'buffer-assignment', 'live-range'))
-    program = _read(folder, 'before_optimizations')
+    call = memory.size(lowered, inputs, gpu, dump_to=folder)
+    contents = xla_dump.read(pathlib.Path(folder))
   if call is None:
     raise NotImplementedError(
       f'XLA gives no sizes on the {jax.default_backend()} back end.'
     )
 
-  notes = []
-  if gpu:
-    limit = gpus.limit_mb(gpu)
-    verdict = 'within' if call.peak <= limit * memory.MIB else 'more than'
-    notes.append(
-      f'That is {verdict} the {limit:,} MiB that JAX claims of this '
-      'GPU by default.'
-    )
-  reusable = min(call.results, _donatable(lowered, inputs))
-  if reusable > _NOTABLE * call.peak:
-    notes.append(
-      f'It returns {mib(reusable)} without donation, in the shapes '
-      'of its arguments. If those results replace the arguments, as '
-      'new weights do, let them share memory: give jit '
-      "`donate_argnums`, or in Equinox `donate='all'`."
-    )
-  constants = memory.nbytes([_array(*x) for x in _CONSTANT.findall(program)])
-  if constants > _NOTABLE * call.peak:
-    notes.append(
-      f'The peak leaves out {mib(constants)} of constants, such as '
-      'arrays that the step closes over. Pass those as arguments.'
-    )
-  largest = group((x.array.shape, x.array.dtype, x.size) for x in alive)
-  parts = _parts(step, args, kwargs)
+  parts = _bytes_by_path(step, args, kwargs)
   if sum(parts.values()) > call.arguments:  # `jit` shards them in its own way.
     parts = {}
-  return Footprint(**vars(call), parts=parts, largest=largest, notes=notes)
+  temporary_parts = advice.divide(
+    call.temporaries, contents.temporaries, memory.shards(inputs)
+  )
+
+  notes = []
+  if gpu:
+    notes.append(_whether_it_fits(call.peak, gpu))
+  if contents.constant_bytes > advice.NOTABLE * call.peak:
+    notes.append(
+      f'The peak leaves out {mib(contents.constant_bytes)} of constants, such '
+      'as arrays that the step closes over. Pass those as arguments.'
+    )
+  donatable = min(call.results, _donatable_bytes(lowered, inputs))
+  if donatable > advice.NOTABLE * call.peak:
+    notes.append(
+      f'It returns {mib(donatable)} without donation, in the shapes of its '
+      'arguments. If those results replace the arguments, as new weights do, '
+      'let them share memory: give jit `donate_argnums`, or in Equinox '
+      f'`donate=\'all\'`. See "{advice.DONATE}" in docs/memory.md.'
+    )
+  if call.peak:
+    arguments = advice.Share(
+      call.arguments,
+      "the arguments, such as the weights and the optimizer's state",
+      f'See "{advice.WEIGHTS}".',
+    )
+    notes.append(
+      advice.what_to_try(
+        'the peak', call.peak, arguments, temporary_parts, can_split=True
+      )
+    )
+
+  return Footprint(
+    **vars(call),
+    parts=parts,
+    largest=group(contents.arguments_and_results + contents.temporaries),
+    notes=notes,
+    temporary_parts=temporary_parts,
+  )
 
 
-def _parts(step: Any, args: tuple, kwargs: dict) -> dict[str, int]:
+def _whether_it_fits(peak: int, gpu: str) -> str:
+  limit_mb = gpus.limit_mb(gpu)
+  verdict = 'within' if peak <= limit_mb * memory.MIB else 'more than'
+  return (
+    f'The peak is {verdict} the {limit_mb:,} MiB that JAX claims of this GPU '
+    'by default.'
+  )
+
+
+def _bytes_by_path(
+  step: memory.Jitted, args: Sequence[Tree], kwargs: Mapping[str, Tree]
+) -> dict[str, int]:
   """Adds up the arguments by path, less any ending that two arrays share.
 
   So `model.dense.kernel` and `opt.mu.dense.kernel` go to `model` and `opt.mu`.
   """
   try:
-    named = inspect.signature(step).bind(*args, **kwargs).arguments
-  except (TypeError, ValueError):
+    named = dict(inspect.signature(step).bind(*args, **kwargs).arguments)
+  except (TypeError, ValueError):  # The step doesn't tell its signature.
     named = {'args': args, **kwargs}
-  leaves = [
-    (jax.tree_util.keystr(path, simple=True, separator='.').split('.'), x)
-    for path, x in memory.nodes(dict(named))
-    if hasattr(x, 'dtype')
-  ]
-  endings = collections.Counter(
-    (*path[i:], x.shape) for path, x in leaves for i in range(1, len(path))
+
+  arrays = []
+  for path, array in memory.nodes(named):
+    if hasattr(array, 'dtype'):
+      dotted = jax.tree_util.keystr(path, simple=True, separator='.')
+      arrays.append((tuple(dotted.split('.')), array))
+
+  times_seen = collections.Counter(
+    (names[start:], array.shape)
+    for names, array in arrays
+    for start in range(1, len(names))
   )
 
-  parts: collections.Counter = collections.Counter()
-  for path, x in leaves:
-    shared = (i for i in range(1, len(path)) if endings[*path[i:], x.shape] > 1)
-    parts['.'.join(path[: next(shared, None)])] += memory.nbytes(x)
-  return dict(parts.most_common())
+  sizes = collections.Counter[str]()
+  for names, array in arrays:
+    end = 1
+    while end < len(names) and times_seen[names[end:], array.shape] == 1:
+      end += 1
+    sizes['.'.join(names[:end])] += memory.nbytes(array)
+  return dict(sizes.most_common())
 
 
-def group(arrays: Iterable[tuple[tuple, Any, int]]) -> list[dict[str, Any]]:
-  """Adds up arrays, each a shape, dtype and size, by kind; heaviest first."""
-  counts = collections.Counter(  # XLA adds and drops axes of length 1 freely.
-    (tuple(n for n in shape if n != 1), dtype, size)
-    for shape, dtype, size in arrays
-  )
-  kinds = [
-    {'shape': shape, 'dtype': dtype, 'count': count, 'bytes': count * size}
-    for (shape, dtype, size), count in counts.items()
-  ]
-  return sorted(kinds, key=lambda kind: (-kind['bytes'], kind['shape']))
-
-
-def table(largest: list[dict[str, Any]], total: int) -> str:
-  if not largest:
-    return 'XLA does not list the arrays.'
-  return _heaviest(
-    ['largest arrays', 'count', 'together'],
-    (
-      (f'{x["dtype"]}{list(x["shape"])}', x['count'], x['bytes'])
-      for x in largest
-    ),
-    total,
-  )
-
-
-def _heaviest(header: list[str], rows: Iterable[tuple], total: int) -> str:
-  """Shows the first rows, which end in bytes, and what remains of the total."""
-  shown = [row for row in rows if row[-1] >= total / 100][:_SHOWN]
-  rest = 'the rest', *[''] * len(header[2:]), total - sum(x[-1] for x in shown)
-  return tables.grid(
-    [header, *([*row[:-1], mib(row[-1])] for row in (*shown, rest))]
-  )
-
-
-def _donatable(lowered: jax.stages.Lowered, args: Tree) -> int:
+def _donatable_bytes(lowered: jax.stages.Lowered, inputs: Tree) -> int:
   """Returns the bytes of results that match an argument yet to be donated."""
 
-  def types(arrays: Iterable) -> collections.Counter:
+  def count(arrays: Tree) -> collections.Counter[jax.ShapeDtypeStruct]:
     return collections.Counter(
-      jax.ShapeDtypeStruct(x.shape, x.dtype) for x in arrays
+      jax.ShapeDtypeStruct(array.shape, array.dtype) for array in arrays
     )
 
-  inputs = jax.tree.leaves(lowered.args_info)
-  results = types(jax.tree.leaves(lowered.out_info))
-  results -= types(x for x in inputs if x.donated)
-  results &= types(x for x in inputs if not x.donated)
-  return memory.nbytes_like(list(results.elements()), args)
+  arguments = jax.tree.leaves(lowered.args_info)
+  donated = count(argument for argument in arguments if argument.donated)
+  kept = count(argument for argument in arguments if not argument.donated)
+  results = count(jax.tree.leaves(lowered.out_info))
+
+  donatable = (results - donated) & kept
+  return memory.nbytes_like(list(donatable.elements()), inputs)
 
 
-# XLA's dump. Its format may change, and lines that don't match are ignored.
-
-_TYPE = r'(pred|bf|[fsuc])(\d\w*|)\[([\d,]*)\]'  # f32[2,3]
-_CONSTANT = re.compile(rf'= {_TYPE}\S* constant\(')
-_VALUE = re.compile(  # value: <9 dot.1 @0> (size=24,offset=64): f32[2,3]
-  r' value: <\d+ ([^\s{]+)(\{[\d,]*\})?.*?> \(size=(\d+),offset=(\d+)\): '
-  + _TYPE
-)
-_LIVE_RANGE = re.compile(r'^ +(\S+\}):(\d+)-(\d+)$', re.M)  # dot.1{}:39-41
-_DTYPES = {
-  'pred': 'bool',
-  'bf': 'bfloat',
-  'f': 'float',
-  's': 'int',
-  'u': 'uint',
-  'c': 'complex',
-}
+def group(arrays: Iterable[memory.Shard]) -> list[ArrayGroup]:
+  """Adds up the arrays by shape and dtype, and puts the heaviest first."""
+  groups = [
+    ArrayGroup(shape=shape, dtype=dtype, count=count, bytes=count * size)
+    for (shape, dtype, size), count in collections.Counter(arrays).items()
+  ]
+  return sorted(groups, key=lambda group: (-group['bytes'], group['shape']))
 
 
-class _Buffer(NamedTuple):
-  address: tuple[int, int]  # The allocation, and the offset within it.
-  first: int  # The operations that it lives between, inclusive.
-  last: int
-  size: int
-  array: jax.ShapeDtypeStruct
+def array_table(groups: list[ArrayGroup], total: int) -> str:
+  if not groups:
+    return 'XLA does not list the arrays.'
+  rows = []
+  for group in groups:
+    name = tables.array_type(group['shape'], group['dtype'])
+    rows.append(([name, str(group['count'])], group['bytes']))
+  return _heaviest(['largest arrays', 'count', 'together'], rows, total)
 
 
-def _read(folder: str, *endings: str) -> str:
-  return ''.join(
-    path.read_text(errors='replace')
-    for ending in endings
-    for path in pathlib.Path(folder).glob(f'*{ending}.txt')
-  )
+def _heaviest(
+  header: list[str], rows: list[tuple[list[str], int]], total: int
+) -> str:
+  """Shows the first rows, each labels and bytes, and the rest of the total."""
+  lines = [header]
+  rest = total
+  for labels, size in rows[:_MOST_ROWS]:
+    if size >= total / 100:
+      lines.append([*labels, mib(size)])
+      rest -= size
 
-
-def _array(kind: str, bits: str, shape: str) -> jax.ShapeDtypeStruct:
-  dtype = _DTYPES[kind] + re.sub(r'^(\d)e', r'\1_e', bits)  # float8_e5m2
-  return jax.ShapeDtypeStruct(tuple(map(int, re.findall(r'\d+', shape))), dtype)
-
-
-def _alive_at_peak(dump: str) -> list[_Buffer]:
-  """Arguments and results keep their buffers throughout; temporaries don't."""
-  lives = {
-    name: (int(first), int(last))
-    for name, first, last in _LIVE_RANGE.findall(dump)
-  }
-  kept, temporaries = [], []
-  for i, allocation in enumerate(dump.split('\nallocation ')):
-    buffers = [
-      _Buffer((i, int(offset)), *life, int(size), _array(*array))
-      for name, index, size, offset, *array in _VALUE.findall(allocation)
-      if (life := lives.get(name + (index or '{}')))
-    ]
-    use = allocation.partition('\n')[0]
-    if buffers and ('parameter' in use or 'live-out' in use):
-      kept.append(max(buffers, key=lambda x: (x.size, x.last)))
-    elif 'constant' not in use:
-      temporaries += buffers
-  return kept + _fullest(temporaries)
-
-
-def _fullest(buffers: list[_Buffer]) -> list[_Buffer]:
-  """Returns the buffers that are alive when the most bytes are.
-
-  XLA's own list counts a result twice if it overwrites its operand.
-  """
-  distinct: list[_Buffer] = []
-  for x in sorted(buffers, key=lambda x: (x.address, x.first, x.last)):
-    if distinct and (old := distinct[-1]).address == x.address:
-      distinct[-1] = old._replace(last=min(old.last, x.first - 1))
-    distinct.append(x)
-
-  alive = np.zeros(max((x.last for x in buffers), default=0) + 1, np.int64)
-  for x in distinct:
-    alive[x.first : x.last + 1] += x.size
-  moment = alive.argmax()
-  return [x for x in distinct if x.first <= moment <= x.last]
+  blanks = [''] * (len(header) - 2)
+  lines.append(['the rest', *blanks, mib(rest)])
+  return tables.grid(lines)

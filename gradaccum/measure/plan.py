@@ -1,23 +1,42 @@
 """`gradaccum.plan`: which k fits a model, from its shapes alone."""
 
-from collections.abc import Callable, Iterator
 import dataclasses
 import math
-from typing import Any
+from typing import NamedTuple, TypeAlias
 
 from flax import nnx
+from flax.training.train_state import TrainState
+from matplotlib.figure import Figure
 import optax
 
-from gradaccum.measure import footprint, gpus, memory, plots, sizing, tables
+from gradaccum.measure import (
+  advice,
+  footprint,
+  gpus,
+  memory,
+  paste,
+  plots,
+  progress,
+  sizing,
+  tables,
+)
 from gradaccum.measure.memory import Tree
 from gradaccum.measure.report import display
 from gradaccum.measure.sizing import Row
 from gradaccum.measure.tables import mib
+from gradaccum.multisteps import MultiSteps
 
-_REMEDIES = 'docs/memory.md has remedies to try with `footprint`.'
-_LEFT_OUT = (
+_LEAVE_ROOM = (
   "That counts the step's arrays only. Leave room for the runtime, the "
-  'compiler, other data, arrays that loss_fn closes over, and fragmentation.'
+  'compiler, other data, arrays that the loss closes over, and fragmentation.'
+)
+
+Optimizer: TypeAlias = (
+  optax.GradientTransformation
+  | optax.MultiSteps
+  | MultiSteps
+  | nnx.Optimizer
+  | TrainState
 )
 
 
@@ -27,11 +46,14 @@ class Plan:
 
   Attributes:
     k: the smallest at which a donated `value_and_grad` step fits the limit.
-    rows: for each step that was sized, its `method`, `k`, `examples` per
-      forward pass, `peak` and `peak_not_donated`, and the parts of `peak`.
-    notes: what follows from them, as lines of text.
+      None if no k fits, or if there is no limit.
+    rows: the sizes of the whole batch, the scan, and both `MultiSteps`.
+    notes: what follows from them, in words.
     device: what the figures are for, such as 'one T4'.
     memory_limit_mb: the limit, or 0 if there is none.
+    missed: the scan at the largest k that doesn't fit. None if that k is 1,
+      which is the first of `rows`, or if there is no `k`.
+    code: the source of a training step for `k`, if there is one.
   """
 
   k: int | None
@@ -39,47 +61,60 @@ class Plan:
   notes: list[str]
   device: str
   memory_limit_mb: float
+  missed: Row | None = None
+  code: str | None = None
 
-  def plot(self) -> Any:
+  def plot(self) -> Figure:
     """Returns a Matplotlib figure of where the bytes go."""
-    return plots.breakdown(
-      {f'{_name(row)}, k = {row["k"]}': row for row in self.rows},
-      self.memory_limit_mb,
-      self.device,
-    )
+    bars = {
+      sizing.describe(row['method'], row['k']): row for row in self._shown()
+    }
+    return plots.breakdown(bars, self.memory_limit_mb, self.device)
 
   def __repr__(self) -> str:
-    table = tables.grid(
-      [
-        ['method', 'k', 'examples at once', "XLA's peak", 'not donated'],
-        *(
-          [
-            _name(row),
-            row['k'],
-            f'{row["examples"]:,}',
-            mib(row['peak']),
-            mib(row['peak_not_donated']),
-          ]
-          for row in self.rows
-        ),
-      ]
-    )
-    notes = [x if '\n' in x else tables.prose(x) for x in self.notes]
-    lines = [table, *notes] if self.rows else notes
-    return '\n'.join([f'An estimate for {self.device}.', *lines])
+    paragraphs = [f'An estimate for {self.device}.']
+    if self.rows:
+      paragraphs.append(self._table())
+    paragraphs += self.notes
+    if self.code:
+      paragraphs += ['The step to paste:', self.code]
+    return tables.page(paragraphs)
 
   def _ipython_display_(self) -> None:
     display(self, self.plot() if self.rows else None)
 
+  def _shown(self) -> list[Row]:
+    rows = [*self.rows, self.missed] if self.missed else self.rows
+    return sorted(rows, key=lambda row: row['k'])
+
+  def _table(self) -> str:
+    header = ['method', 'k', 'examples at once', 'not donated', "XLA's peak"]
+    if self.memory_limit_mb:
+      header.append('does it fit?')
+
+    lines = [header]
+    for row in self._shown():
+      cells = [
+        sizing.NAMES[row['method']],
+        str(row['k']),
+        f'{row["examples"]:,}',
+        '-' if row is self.missed else mib(row['peak_not_donated']),
+        mib(row['peak']),
+      ]
+      if self.memory_limit_mb:
+        cells.append(_margin(row['peak'], self.memory_limit_mb))
+      lines.append(cells)
+    return tables.grid(lines)
+
 
 def plan(
-  loss_fn: Callable,
-  model: Any,
-  tx: Any,
+  loss_fn: sizing.LossFn,
+  model: Tree,
+  tx: Optimizer,
   superbatch: Tree,
-  *args: Any,
+  *args: Tree,
   memory_limit_mb: float = 0,
-  wrt: Any = nnx.Param,
+  wrt: nnx.filterlib.Filter = nnx.Param,
   gpu: str | None = None,
 ) -> Plan:
   """Sizes a jitted update at several k. It compiles, but runs no step.
@@ -106,127 +141,156 @@ def plan(
   if isinstance(tx, nnx.Optimizer) and wrt is nnx.Param:
     wrt = tx.wrt
   if gpu is not None:
-    claimed = gpus.limit_mb(gpu)  # This also checks the name.
-    memory_limit_mb = memory_limit_mb or claimed
+    default_limit_mb = gpus.limit_mb(gpu)  # This also checks the name.
+    memory_limit_mb = memory_limit_mb or default_limit_mb
 
-  steps = sizing.Steps(loss_fn, model, _inner(tx), superbatch, args, wrt, gpu)
-  k, rows, notes = (
-    _with_limit(steps, memory_limit_mb)
-    if memory_limit_mb
-    else _without_limit(steps)
-  )
-  if len(steps.ks) == 2 and steps.ks[1] > 2 and k != 1:
+  with progress.counter('Compiling step') as announce:
+    steps = sizing.Steps(
+      loss_fn, model, _unwrap(tx), superbatch, args, wrt, gpu, announce
+    )
+    if memory_limit_mb:
+      k, rows, notes, missed = _search(steps, memory_limit_mb)
+    else:
+      k, rows, notes, missed = _survey(steps)
+
+  only_one_split = len(steps.ks) == 2 and steps.ks[1] > 2
+  if only_one_split and k != 1:
     notes.append(
       f'No smaller k splits {steps.examples:,} examples evenly. Pad '
       'the superbatch, and mask the padding, to allow one.'
     )
-  return Plan(k, rows, notes, steps.device, memory_limit_mb)
+  code = paste.training_step(steps, k) if k else None
+  return Plan(k, rows, notes, steps.device, memory_limit_mb, missed, code)
 
 
-def _inner(tx: Any) -> optax.GradientTransformationExtraArgs:
+def _unwrap(tx: Optimizer) -> optax.GradientTransformationExtraArgs:
   """Returns the optimizer itself, without whatever holds or wraps it."""
-  for name in 'tx', 'inner_opt':
-    tx = getattr(tx, name, tx)
-  if not (hasattr(tx, 'init') and hasattr(tx, 'update')):
+  held = getattr(tx, 'tx', tx)  # By an nnx.Optimizer or a TrainState.
+  inner = getattr(held, 'inner_opt', held)  # Inside a MultiSteps.
+  if not (hasattr(inner, 'init') and hasattr(inner, 'update')):
     raise TypeError(
       'tx must be an Optax optimizer, such as optax.adam(1e-3), '
-      f'not a {type(tx).__name__}.'
+      f'not a {type(inner).__name__}.'
     )
-  return optax.with_extra_args_support(tx)
+  return optax.with_extra_args_support(inner)
 
 
-def _without_limit(steps: sizing.Steps) -> tuple:
-  ks = steps.ks
-  rows = steps.rows(sorted({ks[len(ks) // 2], ks[-1]}))
-  whole, best = rows[0], _lowest(rows)
-  notes = [f'The lowest peak is {_itemised(best)}.']
-  if whole['peak'] and best['peak'] > 0.9 * whole['peak']:
-    notes.append(f'Accumulation saves less than 10% here. {_REMEDIES}')
-  return None, rows, notes
+class _Findings(NamedTuple):
+  k: int | None
+  rows: list[Row]
+  notes: list[str]
+  missed: Row | None = None
 
 
-def _with_limit(steps: sizing.Steps, limit_mb: float) -> tuple:
-  room, limit, ks = f'{limit_mb:.10g} MiB', limit_mb * memory.MIB, steps.ks
-  state = steps.model, steps.state, steps.arg_arrays
-  if (held := memory.nbytes(state)) > limit:
-    largest = footprint.group(
-      (memory.shard_shape(x), x.dtype, memory.nbytes(x))
-      for x in memory.arrays(state)
-      if hasattr(x, 'dtype')
+def _survey(steps: sizing.Steps) -> _Findings:
+  """With no limit to meet, sizes a middling k and the largest."""
+  middle_k = steps.ks[len(steps.ks) // 2]
+  rows = steps.rows(sorted({middle_k, steps.ks[-1]}))
+  whole_batch = rows[0]
+  lowest = _lowest(rows)
+
+  verdict = _describe_lowest(lowest)
+  if _peak(lowest) > 0.9 * _peak(whole_batch):
+    verdict += ' Accumulation saves less than 10% here.'
+  return _Findings(None, rows, [verdict, _what_to_try(steps, lowest)])
+
+
+def _search(steps: sizing.Steps, limit_mb: float) -> _Findings:
+  """Tries the whole batch, then the scan, and then `MultiSteps`."""
+  limit = limit_mb * memory.MIB
+  room = f'{limit_mb:,.10g} MiB'
+
+  if memory.nbytes(steps.resident) > limit:
+    return _Findings(None, [], _too_large_for_any_k(steps, room))
+
+  if steps.fits(sizing.WHOLE, 1, limit):
+    [whole_batch] = steps.rows([])
+    verdict = f"The whole batch fits in {room}: don't accumulate."
+    notes = [_with_caveats(verdict, whole_batch, limit)]
+    return _Findings(1, [whole_batch], notes)
+
+  if k := steps.smallest_k(sizing.SCAN, limit):
+    rows = steps.rows([k])
+    scan = rows[1]
+    verdict = f'k = {k} is the smallest that fits in {room}.'
+    notes = [_with_caveats(verdict, scan, limit), _what_to_try(steps, scan)]
+
+    previous_k = steps.ks[steps.ks.index(k) - 1]
+    missed = steps.row(sizing.SCAN, previous_k) if previous_k > 1 else None
+    return _Findings(k, rows, notes, missed)
+
+  if k := steps.smallest_k(sizing.OURS, limit):
+    verdict = (
+      f'No k fits {room} with value_and_grad. gradaccum.MultiSteps takes '
+      f'one micro-batch at a time, and fits at k = {k} if the step donates. '
+      'docs/recipes.md has such a step: "Your own step, with `MultiSteps`".'
     )
-    return (
-      None,
-      [],
-      [
-        f'No k fits {room}. The model and the optimizer alone take '
-        f"{mib(held)}, and accumulation can't shrink those.",
-        footprint.table(largest, held),
-        _REMEDIES,
-      ],
-    )
+    return _Findings(None, steps.rows([k]), [f'{verdict} {_LEAVE_ROOM}'])
 
-  k: Any = 1
-  if steps.fits('none', 1, limit):
-    notes = [f"The whole batch fits in {room}: don't accumulate. {_LEFT_OUT}"]
-  elif k := steps.smallest_k('scan', ks[1:], limit):
-    notes = [f'k = {k} is the smallest that fits in {room}. {_LEFT_OUT}']
-  elif streamed := steps.smallest_k(sizing.OURS, ks[1:], limit):
-    return (
-      None,
-      steps.rows([streamed]),
-      [
-        f'No k fits {room} with the scan. {sizing.OURS} takes one micro-batch '
-        f'at a time, and fits at k = {streamed} if the step donates.',
-        _LEFT_OUT,
-      ],
-    )
-  else:
-    rows = steps.rows(ks[-1:])
-    return None, rows, [*_why_none_fits(steps, _lowest(rows), room, limit)]
+  rows = steps.rows([steps.ks[-1]])
+  lowest = _lowest(rows)
+  verdict = f'No k fits {room}. {_describe_lowest(lowest)}'
+  return _Findings(None, rows, [verdict, _what_to_try(steps, lowest)])
 
-  rows = steps.rows([k])
-  if (steps.peak('scan', k, donate=False) or math.inf) > limit:
-    notes.append(
-      'It fits only if the step donates the model and the '
-      'optimizer: nnx.jit(step, donate_argnums=(0, 1)).'
-    )
-  notes += [
-    f'{_name(row)} does not fit at k = {k}.'
-    for row in rows[2:]
-    if not steps.fits(row['method'], k, limit)
+
+def _too_large_for_any_k(steps: sizing.Steps, room: str) -> list[str]:
+  resident_bytes = memory.nbytes(steps.resident)
+  largest = footprint.group(memory.shards(steps.resident))
+  return [
+    f'No k fits {room}. The model and the optimizer alone take '
+    f"{mib(resident_bytes)}, and accumulation can't shrink those. "
+    f'See "{advice.WEIGHTS}" in docs/memory.md.',
+    footprint.array_table(largest, resident_bytes),
   ]
-  return k, rows, notes
 
 
-def _why_none_fits(
-  steps: sizing.Steps, best: Row, room: str, limit: float
-) -> Iterator[str]:
-  yield f'No k fits {room}. The lowest peak is {_itemised(best)}.'
-  step = steps.build(best['method'], best['k'])
-  report = footprint.footprint(*step, gpu=steps.gpu)
-  yield footprint.table(report.largest, best['peak'])
-  if best['k'] == steps.ks[-1] and best['peak'] - best['temporaries'] <= limit:
-    yield 'Even with one example at a time, the temporaries are too large.'
-  yield _REMEDIES
+def _with_caveats(verdict: str, row: Row, limit: float) -> str:
+  if (row['peak_not_donated'] or math.inf) > limit:
+    verdict += ' It fits only if the step donates the model and the optimizer.'
+  return f'{verdict} {_LEAVE_ROOM}'
 
 
-def _name(row: Row) -> str:
-  return 'optax.MultiSteps' if row['method'] == 'multisteps' else row['method']
+def _what_to_try(steps: sizing.Steps, row: Row) -> str:
+  report = steps.footprint(row['method'], row['k'])
+  weights_and_state = advice.Share(
+    row['params'] + row['model_state'] + row['optimizer_state'],
+    "the weights and the optimizer's state",
+    f'See "{advice.WEIGHTS}".',
+  )
+  return advice.what_to_try(
+    f'the peak of {sizing.describe(row["method"], row["k"])}',
+    report.peak,
+    weights_and_state,
+    report.temporary_parts,
+    can_split=False,  # The table shows what k can do.
+  )
+
+
+def _peak(row: Row) -> float:
+  """A step that XLA could not size counts as too large."""
+  return row['peak'] or math.inf
 
 
 def _lowest(rows: list[Row]) -> Row:
-  if not (sized := [row for row in rows if row['peak']]):
+  lowest = min(rows, key=_peak)
+  if lowest['peak'] is None:
     raise RuntimeError(
       'XLA sized none of the steps. Any errors of its own are in the log.'
     )
-  return min(sized, key=lambda row: row['peak'])
+  return lowest
 
 
-def _itemised(row: Row) -> str:
-  method = _name(row) if row['k'] > 1 else 'the whole batch'
-  parts = ', '.join(
-    f'{label} {mib(row[name])}'
-    for name, label in tables.PARTS.items()
-    if row[name]
-  )
-  return f'{mib(row["peak"])}, for {method} at k = {row["k"]}: {parts}'
+def _describe_lowest(row: Row) -> str:
+  step = sizing.describe(row['method'], row['k'])
+  return f'The lowest peak is {mib(row["peak"])}, for {step}.'
+
+
+def _margin(peak: int | None, limit_mb: float) -> str:
+  """Says whether a peak fits, and if not, by how much it misses."""
+  if peak is None:
+    return 'unknown'
+  limit = limit_mb * memory.MIB
+  if peak <= limit:
+    return 'yes'
+  excess = math.ceil(peak - limit)
+  return f'{mib(excess)} over ({tables.percent(excess / limit)})'

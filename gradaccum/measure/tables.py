@@ -1,10 +1,14 @@
 """Figures as text, narrow enough for a notebook."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 import textwrap
 
 from gradaccum.measure import memory
 
+_WIDTH = 92
+_UNBREAKABLE_SPACE = '\N{NO-BREAK SPACE}'
+
+# The parts of a step's peak: each one's key in a row, and its name in print.
 PARTS = {
   'params': 'weights',
   'model_state': 'model state',
@@ -23,9 +27,30 @@ def mib(size: int | None, unit: str = ' MiB') -> str:
   return f'{size / memory.MIB:,.2f}{unit}'
 
 
-def prose(text: str) -> str:
+def percent(fraction: float) -> str:
+  return '<1%' if 0 < fraction < 0.01 else f'{fraction:,.0%}'
+
+
+def array_type(shape: Sequence[int], dtype: memory.DType) -> str:
+  """Returns a name such as 'float32[2, 3]'."""
+  return f'{dtype}{list(shape)}'
+
+
+def prose(text: str, indent: str = '') -> str:
   """Wraps text, but never between a figure and its unit."""
-  return textwrap.fill(text.replace(' MiB', '\0MiB'), 92).replace('\0', ' ')
+  text = text.replace(' MiB', f'{_UNBREAKABLE_SPACE}MiB')
+  wrapped = textwrap.fill(text, _WIDTH, subsequent_indent=indent)
+  return wrapped.replace(_UNBREAKABLE_SPACE, ' ')
+
+
+def bullet(text: str) -> str:
+  return prose(f'- {text}', indent='  ')
+
+
+def page(paragraphs: Iterable[str]) -> str:
+  """Wraps the paragraphs that have no line breaks of their own."""
+  wrapped = [text if '\n' in text else prose(text) for text in paragraphs]
+  return '\n\n'.join(wrapped)
 
 
 def grid(rows: Sequence[Sequence[object]]) -> str:

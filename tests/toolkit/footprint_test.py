@@ -13,7 +13,7 @@ import optax
 import pytest
 
 import gradaccum
-from gradaccum.measure import footprint, gpus, memory
+from gradaccum.measure import advice, gpus, memory, xla_dump
 import helpers
 
 W = jax.ShapeDtypeStruct((512, 512), 'float32')  # 1 MiB.
@@ -82,10 +82,50 @@ def test_logits_inside_a_loop_are_found_and_the_figures_add_up():
   assert kinds(report)[(3000, 16), 'float32'] >= 2  # With the accumulator.
   assert 0.8 < sum(x['bytes'] for x in report.largest) / report.peak <= 1
 
-  peak, *figures = map(float, re.findall(r'([\d.]+) MiB', str(report)))
+  tables = str(report).partition('To lower the peak')[0]
+  peak, *figures = map(float, re.findall(r'([\d.]+) MiB', tables))
   assert sum(figures[:3]) == pytest.approx(peak, abs=0.02)
   assert sum(figures[3:6]) == pytest.approx(figures[0], abs=0.02)
   assert sum(figures[6:]) == pytest.approx(peak, abs=0.03)
+
+
+def advice_for(step, *args):
+  """Returns the entries in the list of what to try, in their order."""
+  report = gradaccum.footprint(jax.jit(step), *args)
+  return ' '.join(report.notes[-1].split()).split(' - ')[1:]
+
+
+def test_the_advice_names_the_largest_temporary_and_its_share():
+  def step(w, x):  # 4 MiB of logits, from arguments of 1 MiB and 4 KiB.
+    return jnp.sort(w[:2].reshape(1024, 1) * x)[0, 0]
+
+  first, second = advice_for(step, W, np.ones((1, 1024), 'f'))
+  assert first.startswith('80% (4.00 MiB) is the largest temporary, ')
+  assert 'float32[1024, 1024]' in first
+  assert advice.CHUNKS in first
+  assert second.startswith('20% (1.00 MiB) is the arguments')
+  assert advice.WEIGHTS in second
+
+
+def test_the_advice_for_many_layers_begins_with_their_activations():
+  def loss(kernels, x):
+    for kernel in kernels:
+      x = jnp.tanh(x @ kernel)
+    return x.sum()
+
+  widths = range(32, 44)
+  kernels = [np.ones((width, width + 1), 'f') for width in widths]
+  first, *_ = advice_for(jax.grad(loss), kernels, np.ones((999, 32), 'f'))
+  assert 'such as activations' in first
+  assert 'nnx.remat' in first
+
+
+def test_a_transposed_gradient_is_not_taken_for_an_activation():
+  weight, gradient, activation = (
+    memory.shard_of(np.zeros(shape, 'f')) for shape in [(8, 4), (4, 8), (2, 4)]
+  )
+  parts = advice.divide(200, [gradient, activation, activation], [weight])
+  assert parts == (128, [activation, activation], 8)
 
 
 def test_the_compilation_cache_hides_no_arrays_and_stays_on():
@@ -216,7 +256,7 @@ def test_a_function_that_is_not_jitted_is_refused():
 
 
 def test_the_peak_prints_even_if_xla_lists_no_arrays(monkeypatch):
-  monkeypatch.setattr(footprint, '_VALUE', re.compile('another format'))
+  monkeypatch.setattr(xla_dump, '_VALUE', re.compile('another format'))
   report = gradaccum.footprint(jax.jit(decay), W)
   assert report.largest == [] and 'peak is 2.00 MiB' in str(report)
 
