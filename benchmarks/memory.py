@@ -1,152 +1,248 @@
-"""Prints the peaks of docs/memory.md, for an H100 and a CPU. Runs no step.
+"""Prints the figures of docs/memory.md. The worked example is read from there.
 
-python -m benchmarks.memory
+python -m benchmarks.memory [--only=multisteps|example|gradients|weights]
 """
 
-from collections.abc import Callable
-from typing import Any
+import argparse
+from collections.abc import Callable, Mapping
+import math
+import pathlib
+import re
+import types
 
 from flax import nnx
 import jax
-import jax.numpy as jnp
+from jax.extend import core
+import numpy as np
 import optax
 
 from benchmarks import gpt2
 from benchmarks import steps
 from benchmarks.steps import ADAMW
-from benchmarks.steps import scan
 import gradaccum
 from gradaccum.measure import memory, tables
-import models
 
-SGD = optax.sgd(0.1, 0.9)
-
-
-class Deep(nnx.Module):
-  """Sixteen residual blocks over an image's rows, scanned as in an LLM."""
-
-  def __init__(self, remat: bool) -> None:
-    self.remat, self.kernels = remat, nnx.Param(jnp.zeros((16, 2, 28, 112)))
-
-  def __call__(self, x: jax.Array) -> jax.Array:
-    def block(x: jax.Array, kernel: jax.Array) -> tuple[jax.Array, None]:
-      return x + nnx.gelu(x @ kernel[0]) @ kernel[1].T, None
-
-    body = jax.checkpoint(block) if self.remat else block
-    return jax.lax.scan(body, x[..., 0], self.kernels[...])[0].mean(1)[:, :10]
+PAGE = pathlib.Path(__file__).parents[1] / 'docs' / 'memory.md'
 
 
-def outside_the_scan(model: Any, batch: tuple) -> Any:
-  def loss(model: Any) -> jax.Array:
-    batches = jax.tree.map(lambda x: x.reshape(32, -1, *x.shape[1:]), batch)
-    return jax.lax.map(lambda x: steps.loss_fn(model, x)[0], batches).sum()
-
-  return nnx.grad(loss)(model)
+# The worked example.
 
 
-def language_model(
-  device: str, wrap: Callable, donate: bool, chunked: bool = False
-) -> float:
-  """Returns the peak in MiB of the step that docs/memory.md writes out."""
+def replace(source: str, old: str, new: str) -> str:
+  if source.count(old) != 1:
+    raise ValueError(f'{PAGE.name} must have this exactly once: {old!r}')
+  return source.replace(old, new)
 
-  def loss_fn(model: gpt2.GPT2, tokens: jax.Array) -> jax.Array:
-    def losses(pair: tuple) -> jax.Array:
-      return optax.softmax_cross_entropy_with_integer_labels(
-        model.embed.attend(pair[0]), pair[1]
+
+def programs() -> dict[str, str]:
+  """Returns the page's program at first, and after each heading's diff."""
+  page = PAGE.read_text()
+  source = re.findall(r'```python\n(.*?)```', page, re.DOTALL)[0]
+  sources = {'At first': source}
+  for section in page.split('\n### ')[1:]:
+    heading = section.partition('\n')[0]
+    for diff in re.findall(r'```diff\n(.*?)```', section, re.DOTALL):
+      lines = diff.splitlines(keepends=True)
+      old = ''.join(line[1:] for line in lines if not line.startswith('+'))
+      new = ''.join(line[1:] for line in lines if not line.startswith('-'))
+      source = replace(source, old, new)
+      sources[heading] = source
+  return sources
+
+
+def variations() -> dict[str, str]:
+  """Returns the other programs whose peaks the page gives."""
+  _, _, split, recomputed, chunked, half_precision = programs().values()
+  scan = (
+    'x, _ = jax.lax.scan(lambda x, block: (block(x), None), x, self.blocks)'
+  )
+  loop = (
+    'for i in range(DEPTH): x = jax.tree.map(lambda w: w[i], self.blocks)(x)'
+  )
+  return {
+    'A Python loop over blocks': replace(split, scan, loop),
+    'The loop, recomputed': replace(recomputed, scan, loop),
+    'bfloat16': replace(half_precision, 'float16', 'bfloat16'),
+    'k = 1, recomputed': replace(recomputed, 'k=4', 'k=1'),
+    'k = 1, recomputed and in chunks': replace(chunked, 'k=4', 'k=1'),
+  }
+
+
+def run(source: str) -> types.ModuleType:
+  program = types.ModuleType('example')
+  exec(source, vars(program))
+  return program
+
+
+def peak_mib(program: types.ModuleType, device: str) -> float:
+  inputs = program.model, program.optimizer, program.superbatch
+  gpu = None if device == 'cpu' else device
+  peak = memory.peak_of(program.step, *inputs, gpu=gpu)
+  return (peak or math.nan) / memory.MIB
+
+
+def arithmetic(program: types.ModuleType) -> int:
+  """Returns the multiplications in one update's matrix products."""
+  inputs = program.model, program.optimizer, program.superbatch
+  return multiplications(jax.make_jaxpr(program.step)(*inputs).jaxpr)
+
+
+def multiplications(jaxpr: core.Jaxpr) -> int:
+  """XLA's own count would take the body of a loop only once."""
+  total = 0
+  for equation in jaxpr.eqns:
+    if equation.primitive.name == 'dot_general':
+      (summed_axes, _), _ = equation.params['dimension_numbers']
+      left_shape = equation.invars[0].aval.shape
+      terms = math.prod(left_shape[axis] for axis in summed_axes)
+      total += terms * equation.outvars[0].aval.size
+    for value in equation.params.values():
+      if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
+        body = getattr(value, 'jaxpr', value)
+        total += equation.params.get('length', 1) * multiplications(body)
+  return total
+
+
+def gradient(program: types.ModuleType) -> nnx.State:
+  """Returns what the step applies, for four sequences of unequal lengths."""
+  length = program.LENGTH
+  rng = np.random.default_rng(0)
+  tokens = rng.integers(program.VOCABULARY, size=(4, length + 1))
+  lengths = [length, length // 2, length // 4, 1]
+  superbatch = {
+    'tokens': tokens[:, :-1],
+    'labels': tokens[:, 1:],
+    'mask': np.greater.outer(lengths, range(length)),
+  }
+
+  # After one update, `optax.trace` holds the gradient itself.
+  model = program.Transformer(nnx.Rngs(0))
+  optimizer = nnx.Optimizer(model, optax.trace(decay=0), wrt=nnx.Param)
+  program.step(model, optimizer, superbatch)
+  return jax.tree.leaves(optimizer.opt_state.trace)
+
+
+def difference(grads: nnx.State, reference: nnx.State) -> float:
+  """Returns the norm of their difference, over the reference's norm."""
+  error = optax.tree.norm(optax.tree.sub(grads, reference))
+  return float(error / optax.tree.norm(reference))
+
+
+def show_example() -> None:
+  devices = steps.devices('t4')
+  examples = {
+    name: run(source) for name, source in (programs() | variations()).items()
+  }
+  at_first = arithmetic(examples['At first'])
+  rows = [['the worked example, in MiB', *devices, 'arithmetic']]
+  for name, program in examples.items():
+    peaks = [f'{peak_mib(program, device):,.0f}' for device in devices]
+    rows.append([name, *peaks, f'{arithmetic(program) / at_first:.2f}'])
+  print(tables.grid(rows))
+
+
+def show_gradients() -> None:
+  sources = programs() | {'bfloat16': variations()['bfloat16']}
+  reference = gradient(run(sources.pop('At first')))
+  rows = [['the worked example', 'difference in the gradient']]
+  for name, source in sources.items():
+    rows.append([name, f'{difference(gradient(run(source)), reference):.0e}'])
+  print(tables.grid(rows))
+
+
+# The other tables.
+
+
+def show(
+  title: str, gpu: str, sizes: Mapping[str, Callable[[str], float]]
+) -> None:
+  """Prints a row for each function, which sizes a step for a device."""
+  devices = steps.devices(gpu)
+  rows = [[title, *devices]]
+  for name, size in sizes.items():
+    rows.append([name, *(f'{size(device):,.2f}' for device in devices)])
+  print(tables.grid(rows), flush=True)
+
+
+def show_multisteps() -> None:
+  model = gpt2.small(width=512, heads=8, depth=4)
+  batch = steps.text(rows=1, length=32)
+
+  def copies(
+    tx: optax.GradientTransformation, donate: bool
+  ) -> Callable[[str], float]:
+    return lambda device: steps.copies(device, model, batch, tx, donate=donate)
+
+  clipped_adam = optax.chain(optax.clip_by_global_norm(0.5), optax.adam(1e-4))
+  for name, tx in ('AdamW', ADAMW), ('clipping and Adam', clipped_adam):
+    sizes = {
+      'no wrapper, not donated': copies(tx, False),
+      'optax.MultiSteps, k = 1, not donated': copies(
+        optax.MultiSteps(tx, 1), False
+      ),
+      'no wrapper': copies(tx, True),
+      'optax.MultiSteps, k = 1': copies(optax.MultiSteps(tx, 1), True),
+      'optax.MultiSteps, k = 8': copies(optax.MultiSteps(tx, 8), True),
+      'gradaccum.MultiSteps, k = 8': copies(gradaccum.MultiSteps(tx, 8), True),
+    }
+    show(f'{name}, in copies of the weights', 'h100', sizes)
+
+
+def show_weights() -> None:
+  def loss_fn(model: gpt2.GPT2, tokens: jax.Array) -> tuple[jax.Array, int, ()]:
+    logits = model.embed.attend(model(tokens[:, :-1]))
+    losses = optax.softmax_cross_entropy_with_integer_labels(
+      logits, tokens[:, 1:]
+    )
+    return losses.sum(), losses.size, ()
+
+  def peak(tx: optax.GradientTransformation, k: int) -> Callable[[str], float]:
+    def create() -> tuple[gpt2.GPT2, nnx.Optimizer]:
+      model = gpt2.GPT2(nnx.Rngs(0))
+      return model, nnx.Optimizer(model, tx, wrt=nnx.Param)
+
+    @nnx.jit(donate_argnums=(0, 1))
+    def step(
+      model: gpt2.GPT2, optimizer: nnx.Optimizer, tokens: jax.Array
+    ) -> None:
+      _, grads = gradaccum.value_and_grad(loss_fn, k)(model, tokens)
+      optimizer.update(model, grads)
+
+    def size(device: str) -> float:
+      tokens = jax.ShapeDtypeStruct((4, 33), 'int32')
+      gpu = None if device == 'cpu' else device
+      report = gradaccum.footprint(
+        step, *nnx.eval_shape(create), tokens, gpu=gpu
       )
+      return report.peak / memory.MIB
 
-    hidden, labels = model(tokens[:, :-1]), tokens[:, 1:]
-    if not chunked:
-      return losses((hidden, labels)).mean()
-    chunks = hidden.reshape(-1, 128, 768), labels.reshape(-1, 128)
-    return jax.lax.map(jax.checkpoint(losses), chunks).mean()
+    return size
 
-  def step(model: Any, optimizer: Any, tokens: jax.Array) -> None:
-    optimizer.update(model, nnx.grad(loss_fn)(model, tokens))
-
-  def create() -> tuple:
-    model = gpt2.GPT2(nnx.Rngs(0))
-    return model, nnx.Optimizer(model, wrap(ADAMW, 8), wrt=nnx.Param)
-
-  return (
-    gradaccum.footprint(
-      nnx.jit(step, donate_argnums=(0, 1) if donate else ()),
-      *nnx.eval_shape(create),
-      jax.ShapeDtypeStruct((8, 257), 'int32'),
-      gpu=None if device == 'cpu' else device,
-    ).peak
-    / memory.MIB
-  )
-
-
-def show(title: str, size: Callable, rows: dict[str, tuple]) -> None:
-  devices = steps.devices('h100')
-  print(
-    '\n'
-    + tables.grid(
-      [
-        [title, *devices],
-        *(
-          [name, *(f'{size(x, *how):,.2f}' for x in devices)]
-          for name, how in rows.items()
-        ),
-      ]
-    ),
-    flush=True,
-  )
+  sizes = {
+    'AdamW, k = 1': peak(ADAMW, 1),
+    'AdamW, k = 4': peak(ADAMW, 4),
+    'momentum, k = 1': peak(optax.sgd(0.1, momentum=0.9), 1),
+    'Adafactor, k = 1': peak(optax.adafactor(1e-3), 1),
+  }
+  show("distilgpt2's sizes, in MiB", 't4', sizes)
 
 
 def main() -> None:
-  print(f"XLA's estimates, with JAX {jax.__version__}")
-  theirs, ours = optax.MultiSteps, gradaccum.MultiSteps
-  net, row = gpt2.small(512, 8, 4), steps.text(1, 32)
-  show(
-    'a transformer, in copies of the weights',
-    steps.copies,
-    {
-      'no accumulation': (net, row, ADAMW),
-      'optax.MultiSteps, not donated': (
-        net,
-        row,
-        theirs(ADAMW, 8),
-        steps.whole,
-        False,
-      ),
-      'optax.MultiSteps': (net, row, theirs(ADAMW, 8)),
-      'gradaccum.MultiSteps': (net, row, ours(ADAMW, 8)),
-      'value_and_grad': (net, steps.text(8, 32), ADAMW, scan(8)),
-    },
-  )
+  sections = {
+    'multisteps': show_multisteps,
+    'example': show_example,
+    'gradients': show_gradients,
+    'weights': show_weights,
+  }
+  parser = argparse.ArgumentParser(description=__doc__)
+  parser.add_argument('--only', choices=sections)
+  only = parser.parse_args().only
 
-  show(
-    "distilgpt2's sizes, in MiB",
-    language_model,
-    {
-      'as it is': (theirs, False),
-      'donated': (theirs, True),
-      'and the loss in chunks': (theirs, True, True),
-      'and gradaccum.MultiSteps': (ours, True, True),
-    },
-  )
-
-  cnn, mlp = models.CNN(nnx.Rngs(0)), models.MLP(nnx.Rngs(0))
-  many, few = steps.images(1024), steps.images(256)
-  show(
-    'remedies, in MiB',
-    steps.peak,
-    {
-      'CNN, k = 1': (cnn, many, SGD),
-      'k = 8': (cnn, many, SGD, scan(8)),
-      'k = 32': (cnn, many, SGD, scan(32)),
-      'k = 32, gradient outside the scan': (cnn, many, SGD, outside_the_scan),
-      'MLP, k = 1': (mlp, few, ADAMW),
-      'MLP, k = 8': (mlp, few, ADAMW, scan(8)),
-      'with momentum': (mlp, few, SGD, scan(8)),
-      'with Adafactor': (mlp, few, optax.adafactor(1e-3), scan(8)),
-      '16 blocks, k = 8': (Deep(False), many, SGD, scan(8)),
-      'with remat': (Deep(True), many, SGD, scan(8)),
-    },
-  )
+  print(f"Peaks are XLA's estimates, with JAX {jax.__version__}")
+  for name, show_section in sections.items():
+    if only in (None, name):
+      print(flush=True)
+      show_section()
 
 
 if __name__ == '__main__':

@@ -4,7 +4,6 @@ Where the extra `gpu-compiler` is absent, the first test installs it in a folder
 of its own, and runs the others with that.
 """
 
-import functools
 from importlib import metadata
 import json
 import re
@@ -16,6 +15,7 @@ import numpy as np
 import optax
 import pytest
 
+from benchmarks import memory as example
 import gradaccum
 from gradaccum import multisteps
 from gradaccum.measure import gpus
@@ -150,6 +150,36 @@ def test_plan_finds_the_k_that_fits_the_gpus_memory():
   assert report.memory_limit_mb == gpus.limit_mb('t4')
 
 
+def attention_loss(w, x):
+  x = (x @ w).astype(jnp.bfloat16)
+  return jax.nn.dot_product_attention(x, x, x).sum(dtype='f'), len(x), ()
+
+
+ATTENTION_INPUTS = np.ones((8, 8), 'f'), np.ones((2, 16, 2, 8), 'f')
+NO_BFLOAT16 = '(?s)ALG_DOT_BF16.*has no bfloat16.* float16.*an L4'
+
+
+@compiles
+def test_footprint_explains_that_a_t4_has_no_bfloat16():
+  with pytest.raises(jax.errors.JaxRuntimeError, match=NO_BFLOAT16):
+    gradaccum.footprint(jax.jit(attention_loss), *ATTENTION_INPUTS, gpu='t4')
+
+
+@compiles
+def test_plan_explains_that_a_t4_has_no_bfloat16():
+  w, x = ATTENTION_INPUTS
+  with pytest.raises(jax.errors.JaxRuntimeError, match=NO_BFLOAT16):
+    gradaccum.plan(attention_loss, w, optax.sgd(0.1), x, gpu='t4')
+
+
+@compiles
+@pytest.mark.parametrize('gpu, dtype', [('t4', 'float16'), ('l4', 'bfloat16')])
+def test_the_cures_for_a_lack_of_bfloat16_compile(gpu, dtype):
+  x = jax.ShapeDtypeStruct((2, 16, 2, 8), dtype)
+  step = jax.jit(jax.nn.dot_product_attention)
+  assert gradaccum.footprint(step, x, x, x, gpu=gpu).peak
+
+
 def with_cond(due, function, carry):
   return jax.lax.cond(due, function, lambda x: x, carry)
 
@@ -203,25 +233,57 @@ def test_the_examples_steps_compile_for_a_t4_and_save_memory():
   assert peaks.pop('none') > 2 * max(peaks.values()), peaks
 
 
+manuals_version = pytest.mark.skipif(
+  jax.__version__ != '0.10.2', reason="the manual's figures are another JAX's"
+)
+
+
+def peaks_in_the_manual():
+  """Returns the T4's column of the worked example's table, in MiB."""
+  page = helpers.page('docs/memory.md')
+  table = page.partition('\n| change | T4 |')[2].partition('\n\n')[0]
+  cells = re.findall(r'^\|[^|]+\| ([\d,]+) \|', table, re.M)
+  return [int(cell.replace(',', '')) for cell in cells]
+
+
 @compiles
 def test_the_second_notebooks_story_holds_for_a_t4(capsys):
   cells = json.loads(helpers.page('notebooks/your_model.ipynb'))['cells']
-  sources = [''.join(x['source']) for x in cells if x['cell_type'] == 'code']
-  story = [x for x in sources if re.search(r'^size\(', x, re.M)]
-  code = '\n'.join([sources[1], *story]).replace('%matplotlib inline', '')
+  code_cells = [cell for cell in cells if cell['cell_type'] == 'code']
+  sources = [''.join(cell['source']) for cell in code_cells]
+  sizing = re.compile(r'^GPU = |print_verdict|try_out|class Block', re.M)
+  code = '\n'.join([sources[1], *filter(sizing.search, sources)])
+  code = code.replace('%matplotlib inline', '')
+  code = code.replace("jax.default_backend() == 'gpu'", 'True')
+  code = code.replace('plan.k', '4')  # The next test checks what `plan` says.
+  scope = {'__name__': __name__}
   with jax.default_matmul_precision('highest'):
-    exec(code.replace('GPU = None', "GPU = 't4'"), scope := {})
+    exec(code, scope)
 
-  verdicts = functools.partial(re.findall, 'It fits|OUT OF MEMORY')
   printed = capsys.readouterr().out
-  stored = str([x.get('outputs') for x in cells])
-  assert verdicts(printed) == verdicts(stored) and scope['GPU'] == 't4'
+  stored = str([cell['outputs'] for cell in code_cells])
+  verdict = re.compile('It fits:|OUT OF MEMORY:')
+  assert verdict.findall(printed) == verdict.findall(stored)
+  assert 'CPU' not in printed
+  peaks = list(scope['peaks_mib'].values())
+  assert peaks == sorted(peaks, reverse=True)
 
 
 @compiles
-@pytest.mark.skipif(jax.__version__ != '0.10.2', reason="the manual's version")
-def test_the_manual_shows_what_footprint_prints(capsys):
-  *_, shown = helpers.code_blocks('docs/memory.md', 'text')
+@manuals_version
+@pytest.mark.parametrize('position', [1, 2], ids=['footprint', 'plan'])
+def test_the_manual_shows_what_is_printed(capsys, position):
+  blocks = helpers.code_blocks('docs/memory.md', 'python')
   with jax.default_matmul_precision(None):
-    exec(helpers.code_blocks('docs/memory.md', 'python')[0], {})
-  assert capsys.readouterr().out.startswith(shown.removesuffix('...\n'))
+    exec(blocks[0] + blocks[position], {})
+  shown = helpers.code_blocks('docs/memory.md', 'text')[position]
+  assert capsys.readouterr().out == shown
+
+
+@compiles
+@manuals_version
+def test_each_diff_in_the_manual_gives_the_peak_in_its_table():
+  programs = map(example.run, example.programs().values())
+  with jax.default_matmul_precision(None):
+    peaks = [round(example.peak_mib(program, 't4')) for program in programs]
+  assert peaks == peaks_in_the_manual()

@@ -7,7 +7,7 @@ SHORTER = {
 }
 
 # A pattern for the cells that the test of wrong answers leaves out, for time.
-SLOW = r'\bcnn\b|(?<!\.)\brun\(|Draw the scan|_errors\b'
+SLOW = r'Transformer|try_out|peaks_mib|\.plan\(|_errors\b'
 
 # What the prose says of the results. It runs as a last cell.
 CONCLUSIONS = """
@@ -20,6 +20,9 @@ for large, split, small in [
   assert small.min() < large.min() + 0.5, (small, large)
   assert small[-1] > 2 * large[-1], (small, large)
 assert sgd_small[sgd_large.argmin()] > 2 * sgd_large.min(), sgd_small
+divided_by_k = sgd_small[sgd_large.argmin() - 2]  # The rates rise by fours.
+assert abs(divided_by_k - sgd_large.min()) < 1.5, (sgd_small, sgd_large)
+assert sgd_small[sgd_large.argmin() - 1] < divided_by_k, sgd_small
 
 batch_norm, layer_norm = (x.mean(1) for x in norm_errors.values())
 assert batch_norm[-1] > 2 * batch_norm[0], batch_norm
@@ -29,6 +32,26 @@ peaks = [size(*x).peak / 2**20 for x in (
     [adam], [optax.MultiSteps(adam, 8)], [optax.MultiSteps(adam, 8), (0, 1)],
     [gradaccum.MultiSteps(adam, 8), (0, 1)])]
 assert [peak < BUDGET_MIB for peak in peaks] == [True, False, True, True]
+
+peaks = list(peaks_mib.values())
+assert [peak < T4_MIB for peak in peaks] == [False] * 2 + [True] * 4, peaks
+assert peaks[:5] == sorted(peaks[:5], reverse=True), peaks
+
+# The transformer's changes keep its gradient. A tiny one shows that.
+VOCABULARY, WIDTH, HEADS, DEPTH, LENGTH = 50, 16, 2, 2, 8
+tokens = np.random.default_rng(0).integers(50, size=(2, plan.k, LENGTH))
+mask = np.greater.outer(np.arange(plan.k) + 1, range(LENGTH))
+tiny_batch = {'tokens': tokens[0], 'labels': tokens[1], 'mask': mask}
+
+def gradient(setup):
+  accumulate = nnx.jit(gradaccum.value_and_grad(setup.loss_fn, setup.k))
+  model, _ = setup.create()
+  return jax.tree.leaves(accumulate(model, tiny_batch)[1])
+
+reference = gradient(at_first)
+for setup, tolerance in (chunked, 1e-5), (half_precision, 5e-3):
+  error = optax.tree.norm(optax.tree.sub(gradient(setup), reference))
+  assert error < tolerance * optax.tree.norm(reference), (setup, error)
 """
 
 # For each exercise: a part of its answer, and what a learner might write there.
