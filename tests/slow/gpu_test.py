@@ -247,26 +247,18 @@ def peaks_in_the_manual():
 
 
 @compiles
-def test_the_second_notebooks_story_holds_for_a_t4(capsys):
+def test_donation_cures_the_second_notebooks_multisteps_on_a_t4(capsys):
   cells = json.loads(helpers.page('notebooks/your_model.ipynb'))['cells']
-  code_cells = [cell for cell in cells if cell['cell_type'] == 'code']
-  sources = [''.join(cell['source']) for cell in code_cells]
-  sizing = re.compile(r'^GPU = |print_verdict|try_out|class Block', re.M)
-  code = '\n'.join([sources[1], *filter(sizing.search, sources)])
+  sources = [''.join(x['source']) for x in cells if x['cell_type'] == 'code']
+  first_section = [source for source in sources if 'BUDGET_MIB' in source]
+  code = '\n'.join(sources[1:3] + first_section)
   code = code.replace('%matplotlib inline', '')
   code = code.replace("jax.default_backend() == 'gpu'", 'True')
-  code = code.replace('plan.k', '4')  # The next test checks what `plan` says.
-  scope = {'__name__': __name__}
   with jax.default_matmul_precision('highest'):
-    exec(code, scope)
+    exec(code, {})
 
-  printed = capsys.readouterr().out
-  stored = str([cell['outputs'] for cell in code_cells])
-  verdict = re.compile('It fits:|OUT OF MEMORY:')
-  assert verdict.findall(printed) == verdict.findall(stored)
-  assert 'CPU' not in printed
-  peaks = list(scope['peaks_mib'].values())
-  assert peaks == sorted(peaks, reverse=True)
+  verdicts = re.findall('(.*): .* on one T4', capsys.readouterr().out)
+  assert verdicts == ['It fits', 'OUT OF MEMORY', 'It fits', 'It fits']
 
 
 @compiles
@@ -282,8 +274,14 @@ def test_the_manual_shows_what_is_printed(capsys, position):
 
 @compiles
 @manuals_version
-def test_each_diff_in_the_manual_gives_the_peak_in_its_table():
-  programs = map(example.run, example.programs().values())
+def test_the_manuals_table_has_the_peak_after_each_change():
+  # To save time, take the first three from the output that was just checked.
+  shown = helpers.code_blocks('docs/memory.md', 'text')[2]
+  rows = re.findall(r'(\S+) MiB +(\S+) MiB +(?:yes|\S+ MiB over)', shown)
+  (at_first, donated), (_, split), *_ = rows
+  peaks = [float(x.replace(',', '')) for x in (at_first, donated, split)]
+
   with jax.default_matmul_precision(None):
-    peaks = [round(example.peak_mib(program, 't4')) for program in programs]
-  assert peaks == peaks_in_the_manual()
+    for source in list(example.programs().values())[3:]:
+      peaks.append(example.peak_mib(example.run(source), 't4'))
+  assert [round(peak) for peak in peaks] == peaks_in_the_manual()

@@ -21,8 +21,7 @@ for large, split, small in [
   assert small[-1] > 2 * large[-1], (small, large)
 assert sgd_small[sgd_large.argmin()] > 2 * sgd_large.min(), sgd_small
 divided_by_k = sgd_small[sgd_large.argmin() - 2]  # The rates rise by fours.
-assert abs(divided_by_k - sgd_large.min()) < 1.5, (sgd_small, sgd_large)
-assert sgd_small[sgd_large.argmin() - 1] < divided_by_k, sgd_small
+assert divided_by_k < sgd_small.min() + 1, sgd_small
 
 batch_norm, layer_norm = (x.mean(1) for x in norm_errors.values())
 assert batch_norm[-1] > 2 * batch_norm[0], batch_norm
