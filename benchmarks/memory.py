@@ -9,6 +9,7 @@ import math
 import pathlib
 import re
 import types
+from typing import Any
 
 from flax import nnx
 import jax
@@ -93,17 +94,18 @@ def multiplications(jaxpr: core.Jaxpr) -> int:
   for equation in jaxpr.eqns:
     if equation.primitive.name == 'dot_general':
       (summed_axes, _), _ = equation.params['dimension_numbers']
-      left_shape = equation.invars[0].aval.shape
-      terms = math.prod(left_shape[axis] for axis in summed_axes)
-      total += terms * equation.outvars[0].aval.size
+      left: Any = equation.invars[0].aval  # JAX's type for these has no shape.
+      product: Any = equation.outvars[0].aval
+      terms = math.prod(left.shape[axis] for axis in summed_axes)
+      total += terms * product.size
     for value in equation.params.values():
-      if isinstance(value, core.Jaxpr | core.ClosedJaxpr):
-        body = getattr(value, 'jaxpr', value)
+      body = getattr(value, 'jaxpr', value)
+      if isinstance(body, core.Jaxpr):
         total += equation.params.get('length', 1) * multiplications(body)
   return total
 
 
-def gradient(program: types.ModuleType) -> nnx.State:
+def gradient(program: types.ModuleType) -> list[jax.Array]:
   """Returns what the step applies, for four sequences of unequal lengths."""
   length = program.LENGTH
   rng = np.random.default_rng(0)
@@ -122,7 +124,7 @@ def gradient(program: types.ModuleType) -> nnx.State:
   return jax.tree.leaves(optimizer.opt_state.trace)
 
 
-def difference(grads: nnx.State, reference: nnx.State) -> float:
+def difference(grads: list[jax.Array], reference: list[jax.Array]) -> float:
   """Returns the norm of their difference, over the reference's norm."""
   error = optax.tree.norm(optax.tree.sub(grads, reference))
   return float(error / optax.tree.norm(reference))
@@ -189,12 +191,14 @@ def show_multisteps() -> None:
 
 
 def show_weights() -> None:
-  def loss_fn(model: gpt2.GPT2, tokens: jax.Array) -> tuple[jax.Array, int, ()]:
+  def loss_fn(
+    model: gpt2.GPT2, tokens: jax.Array
+  ) -> tuple[jax.Array, int, None]:
     logits = model.embed.attend(model(tokens[:, :-1]))
     losses = optax.softmax_cross_entropy_with_integer_labels(
       logits, tokens[:, 1:]
     )
-    return losses.sum(), losses.size, ()
+    return losses.sum(), losses.size, None
 
   def peak(tx: optax.GradientTransformation, k: int) -> Callable[[str], float]:
     def create() -> tuple[gpt2.GPT2, nnx.Optimizer]:

@@ -43,14 +43,14 @@ mask = np.greater.outer(np.arange(plan.k) + 1, range(LENGTH))
 tiny_batch = {'tokens': tokens[0], 'labels': tokens[1], 'mask': mask}
 
 def gradient(setup):
-  accumulate = nnx.jit(gradaccum.value_and_grad(setup.loss_fn, setup.k))
-  model, _ = setup.create()
-  return jax.tree.leaves(accumulate(model, tiny_batch)[1])
+  accumulate = gradaccum.value_and_grad(setup.loss_fn, setup.k)
+  _, grads = nnx.jit(lambda: accumulate(setup.create()[0], tiny_batch))()
+  return np.concatenate([np.ravel(x) for x in jax.tree.leaves(grads)])
 
 reference = gradient(at_first)
 for setup, tolerance in (chunked, 1e-5), (half_precision, 5e-3):
-  error = optax.tree.norm(optax.tree.sub(gradient(setup), reference))
-  assert error < tolerance * optax.tree.norm(reference), (setup, error)
+  error = np.linalg.norm(gradient(setup) - reference)
+  assert error < tolerance * np.linalg.norm(reference), (setup, error)
 """
 
 # For each exercise: a part of its answer, and what a learner might write there.
