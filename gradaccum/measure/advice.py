@@ -57,7 +57,7 @@ def divide(
 def what_to_try(
   subject: str,
   peak: int,
-  weights: Share,
+  arguments: list[Share],
   temporaries: TemporaryParts,
   can_split: bool,
 ) -> str:
@@ -66,7 +66,7 @@ def what_to_try(
   Args:
     subject: what to call the peak.
     peak: its bytes.
-    weights: the part that is weights and optimizer state.
+    arguments: the parts that the step is given, such as the weights.
     temporaries: the parts that exist only while the step runs.
     can_split: whether accumulation is still to be tried.
   """
@@ -86,7 +86,7 @@ def what_to_try(
   if temporaries.largest:
     others.append(_largest(temporaries.largest, split))
   notable = [share for share in others if share.size > NOTABLE * peak]
-  shares = [weights, *notable]
+  shares = arguments + notable
 
   lines = [f'To lower {subject}, with the sections of docs/memory.md:']
   for size, what, cure in sorted(shares, reverse=True):

@@ -108,7 +108,7 @@ def footprint(
     )
     notes.append(
       advice.what_to_try(
-        'the peak', call.peak, arguments, temporary_parts, can_split=True
+        'the peak', call.peak, [arguments], temporary_parts, can_split=True
       )
     )
 

@@ -252,15 +252,25 @@ def _with_caveats(verdict: str, row: Row, limit: float) -> str:
 
 def _what_to_try(steps: sizing.Steps, row: Row) -> str:
   report = steps.footprint(row['method'], row['k'])
-  weights_and_state = advice.Share(
-    row['params'] + row['model_state'] + row['optimizer_state'],
-    "the weights and the optimizer's state",
-    f'See "{advice.WEIGHTS}".',
-  )
+  state_bytes = row['params'] + row['model_state'] + row['optimizer_state']
+  if row['method'] != sizing.SCAN:  # Only the scan's accumulator is temporary.
+    state_bytes += row['accumulator']
+
+  arguments = [
+    advice.Share(
+      state_bytes,
+      "the weights and the optimizer's state",
+      f'See "{advice.WEIGHTS}".',
+    )
+  ]
+  if row['batch'] > advice.NOTABLE * report.peak:
+    cure = f'See "{advice.SPLIT}".'
+    arguments.append(advice.Share(row['batch'], 'the batch itself', cure))
+
   return advice.what_to_try(
     f'the peak of {sizing.describe(row["method"], row["k"])}',
     report.peak,
-    weights_and_state,
+    arguments,
     report.temporary_parts,
     can_split=False,  # The table shows what k can do.
   )

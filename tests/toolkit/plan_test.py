@@ -287,7 +287,7 @@ def test_a_gpus_limit_is_what_jax_claims_unless_one_is_given():
 def test_where_the_gradient_does_not_fit_activations_are_not_blamed():
   report = dense(1024, 2, optax.chain(optax.clip_by_global_norm(1), ADAM), 14)
   assert report.k is None
-  assert '(8.00 MiB) is temporaries in the shapes of arg' in words(report)
+  assert 'is temporaries in the shapes of arguments' in words(report)
   assert 'activations' not in str(report)
 
 
@@ -333,6 +333,13 @@ def test_where_logits_fill_the_memory_it_shows_them():
 def test_a_superbatch_too_large_for_the_scan_fits_a_micro_batch_at_a_time():
   report = dense(2**20, 2, optax.sgd(0.1), limit=19, outputs=1)
   assert report.k is None and 'fits at k = 2' in words(report)
+
+
+def test_the_advice_accounts_for_the_accumulator_and_the_batch():
+  report = dense(2**20, 8, optax.sgd(0.1), limit=5, outputs=1)
+  percentages = re.findall(r'^- (\d+)%', str(report), re.MULTILINE)
+  assert sum(map(int, percentages)) == approx(100, abs=2)
+  assert 'is the batch itself' in words(report)
 
 
 def test_for_a_prime_number_of_examples_it_advises_padding():
