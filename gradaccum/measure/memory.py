@@ -314,4 +314,5 @@ def is_out_of_memory(error: Exception) -> bool:
     'No valid config found',
     'Autotuning failed',
   )
-  return any(sign in str(error) for sign in signs)
+  has_a_sign = any(sign in str(error) for sign in signs)
+  return has_a_sign or isinstance(error, MemoryError)

@@ -5,7 +5,6 @@ import contextlib
 import ctypes
 import gc
 import pathlib
-import re
 
 import jax
 import psutil
@@ -29,19 +28,24 @@ def free_on_host() -> int:
   for names in _CGROUP_FILES:  # psutil sees only the host, not the container.
     with contextlib.suppress(OSError, ValueError):  # No such file, or no limit.
       limit, used, stats = ((_CGROUP / name).read_text() for name in names)
-      cache = re.findall(r'^(?:in)?active_file (\d+)', stats, re.M)
-      free = min(free, int(limit) - int(used) + sum(map(int, cache)))
+      free = min(free, int(limit) - int(used) + _cached_bytes(stats))
   return free
+
+
+def _cached_bytes(stats: str) -> int:
+  """Cached files count as used, but they give way to a process that asks."""
+  sizes = dict(line.split() for line in stats.splitlines())
+  return int(sizes.get('active_file', 0)) + int(sizes.get('inactive_file', 0))
 
 
 def available(limit_mb: float) -> float:
   """Returns the bytes that one device may use: the limit, or all there is."""
-  device = jax.local_devices()[0].memory_stats() or {}  # A CPU keeps none.
-  return (
-    limit_mb * memory.MIB
-    or device.get('bytes_limit')
-    or free_on_host() / jax.local_device_count()
-  )
+  if limit_mb:
+    return limit_mb * memory.MIB
+  statistics = jax.local_devices()[0].memory_stats() or {}  # A CPU keeps none.
+  if device_limit := statistics.get('bytes_limit'):
+    return device_limit
+  return free_on_host() / jax.local_device_count()
 
 
 def give_back() -> None:
@@ -52,7 +56,8 @@ def give_back() -> None:
 
 
 def require(size: float, limit_mb: float) -> None:
-  if size > (free := available(limit_mb)):
+  free = available(limit_mb)
+  if size > free:
     bound = 'memory_limit_mb is' if limit_mb else 'there is room for'
     raise MemoryError(
       f'it needs {size / memory.MIB:,.1f} MiB or more, and '
@@ -65,8 +70,8 @@ def if_it_fits(what: str, notes: list[str]) -> Iterator[None]:
   """Skips the rest of the block for lack of memory, and notes that."""
   try:
     yield
-  except (MemoryError, RuntimeError, ValueError) as error:  # JAX raises both.
-    if not (isinstance(error, MemoryError) or memory.is_out_of_memory(error)):
+  except Exception as error:
+    if not memory.is_out_of_memory(error):
       raise
     cause = str(error).partition('\n')[0][:200].rstrip('.') or 'out of memory'
     notes.append(f'Skipped {what}: {cause}.')

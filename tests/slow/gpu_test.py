@@ -215,22 +215,28 @@ def test_multisteps_needs_no_more_than_optaxs(monkeypatch, gpu, inner):
 @compiles
 def test_the_examples_steps_compile_for_a_t4_and_save_memory():
   config = helpers.make_config(norm='batch', dropout_rate=0.1)
-  model, peaks = train.create_model(config), {}
-  batch = next(input_pipeline.batches(input_pipeline.load('sample')[0], 512))
-  for name, k in ('none', 1), ('scan', 8), ('multisteps', 8):
-    step, tx = train.strategies(train.create_optimizer(config, 9)[0], k)[name]
-    inputs = [input_pipeline.cut(batch, k)]
-    if name == 'multisteps':  # Its update calls this k times.
-      step = train.multisteps_turn
-      inputs = [input_pipeline.unstack(*inputs)[0], 512]
-    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-    report = gradaccum.footprint(step, model, optimizer, *inputs, gpu='t4')
-    peaks[name] = report.peak
+  model = train.create_model(config)
+  tx, _ = train.create_optimizer(config, 9)
+  superbatch = next(
+    input_pipeline.batches(input_pipeline.load('sample')[0], 512)
+  )
+  micro_batches = input_pipeline.cut(superbatch, 8)
+  batch = input_pipeline.unstack(micro_batches)[0]
+
+  def peak(step, *args):
+    return gradaccum.footprint(step, model, *args, gpu='t4').peak
+
+  plain = nnx.Optimizer(model, tx, wrt=nnx.Param)
+  summing = nnx.Optimizer(
+    model, train.switch('multisteps', tx, 8).tx, wrt=nnx.Param
+  )
   zeros = optax.tree.zeros_like(nnx.state(model, nnx.Param))
-  peaks['loop'] = gradaccum.footprint(
-    train.loop_turn, model, zeros, inputs[0], gpu='t4'
-  ).peak
-  assert peaks.pop('none') > 2 * max(peaks.values()), peaks
+  whole = peak(train.scan_update, plain, input_pipeline.cut(superbatch, 1))
+  scan = peak(train.scan_update, plain, micro_batches)
+  multisteps = peak(train.multisteps_turn, summing, batch, 512)
+  loop = peak(train.loop_turn, zeros, batch)
+  assert whole > 2 * max(scan, multisteps, loop)
+  assert multisteps == pytest.approx(scan, rel=0.1)  # As the manual says.
 
 
 manuals_version = pytest.mark.skipif(

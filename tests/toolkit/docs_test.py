@@ -158,3 +158,11 @@ def test_links_lead_somewhere(page):
     assert target.exists(), file
     if anchor:
       assert anchor in anchors(target), file
+
+
+@pytest.mark.parametrize('page', PAGES)
+def test_prose_is_wrapped_at_one_width(page):
+  prose = re.sub('```.*?```', '', helpers.page(page), flags=re.S)
+  for line in prose.splitlines():
+    cannot_be_broken = line.startswith('|') or re.match(r'[ (!*]*\[', line)
+    assert len(line) <= 80 or cannot_be_broken, line
