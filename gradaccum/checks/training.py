@@ -1,19 +1,29 @@
-"""`check_training`: tests a whole loop against the large batch."""
+"""`check_training`: tests a whole loop against the large batch.
+
+It trains on ever more of the data: one update, then three, and then two with a
+short one after them. The first stage that fails tells where to look.
+"""
 
 from collections.abc import Callable
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from gradaccum.checks import compare, explain, trees
-from gradaccum.checks.compare import percent, total, Verdict
+from gradaccum.checks import rounding, sampling, trees, verdict
+from gradaccum.checks.sampling import total
+from gradaccum.checks.sampling import Vector
+from gradaccum.checks.trees import Positions
+from gradaccum.checks.trees import Tree
+from gradaccum.checks.verdict import Verdict
 
-# How much of the last gradient an update may forget, and still be said to:
-_REPEAT_ALL = 5e-4  # No one uses a momentum over 0.999.
-_REPEAT_NEARLY_ALL = 3e-3  # A momentum of 0.99 is common.
+Train = Callable[[Tree, int, int], Tree]
 
-_CAUSES = {
+# How much of the last gradient an update may forget, and be said to repeat it:
+_REPEATS_ALL = 5e-4  # No one uses a momentum over 0.999.
+_REPEATS_NEARLY_ALL = 3e-3  # A momentum of 0.99 is common.
+
+_POSSIBLE_CAUSES = {
   'first_update': (
     'They part in the first update. Possible causes: a mean of means or a '
     'wrong divisor; clipping or a schedule that acts per micro-step; '
@@ -45,7 +55,7 @@ _CAVEAT = (
 
 
 def check_training(
-  train: Callable, data: Any, micro_batch_size: int, k: int
+  train: Train, data: Tree, micro_batch_size: int, k: int
 ) -> Verdict:
   """Tests a whole loop, with its optimizer, clipping, schedule and shuffle.
 
@@ -56,182 +66,285 @@ def check_training(
     data: two superbatches or more, in either form that `check` takes.
     micro_batch_size: examples per forward pass.
     k: micro-batches per update; 2 or more.
+
+  Returns:
+    A verdict that prints as its explanation, and is true only for a pass.
   """
-  size = micro_batch_size * k
-  count, select = trees.examples(data)
-  if k < 2 or not 0 < 2 * size <= count:
+  examples = trees.examples(data)
+  if k < 2 or micro_batch_size < 1 or examples.size < 2 * micro_batch_size * k:
     raise ValueError(
-      f'Cannot check {count} examples in updates of {micro_batch_size} x {k}.'
-      ' It takes k = 2 or more, and two superbatches or more.'
+      f'Cannot check {examples.size} examples in updates of '
+      f'{micro_batch_size} x {k}. It takes k = 2 or more, and two '
+      'superbatches or more.'
     )
-
-  def run(
-    positions: Any, batch_size: int = size, k: int = 1, subject: str = ''
-  ) -> np.ndarray:
-    return sampler.read(train(select(positions), batch_size, k), subject)
-
   try:
-    sampler = compare.Sampler(train(select(np.arange(size)), size, 1))
-    return _judge(
-      run, sampler, _stages(count, micro_batch_size, k), micro_batch_size, k
-    )
-  except compare.NoComparison as error:
+    return _judge(_Trainer(train, examples, micro_batch_size, k))
+  except verdict.NoComparison as error:
     return Verdict('unknown', str(error))
 
 
-def _stages(count: int, micro: int, k: int) -> list[tuple]:
-  """Lists each comparison's cause, and its examples' positions."""
-  size = micro * k
-  updates = min(count // size, 3)
-  first = np.arange(updates * size)
-  # In sorted data, neighbours have equal counts, which hide a mean of means.
-  spread = np.linspace(0, count - 1, len(first)).round().astype(int)
-  spread = spread.reshape(size, updates).T.ravel()
+class _Trainer:
+  """Runs the reader's `train` on chosen examples, and samples the weights.
 
-  # The loop will meet the data's own remainder, but that may fill all k.
-  parts = [count % size] if count % size else []
-  if not 0 < count % size <= size - micro:
-    parts.append(micro * (k // 2))
-  return [
-    ('first_update', first[:size]),
-    ('first_update', spread[:size]),
-    ('later_updates', first),
-    ('later_updates', spread),
-    *(
-      ('remainder', np.arange(size * min((count - n) // size, 2) + n))
-      for n in parts
-    ),
-  ]
+  Attributes:
+    a: the positions of the data's first superbatch.
+    b: those of its second.
+    after_a: the large batch's weights after training on `a` alone.
+  """
 
+  def __init__(
+    self, train: Train, examples: trees.Examples, micro_batch_size: int, k: int
+  ) -> None:
+    self._train = train
+    self.examples = examples
+    self.micro_batch_size = micro_batch_size
+    self.k = k
+    self.batch_size = micro_batch_size * k
+    self.a = np.arange(self.batch_size)
+    self.b = self.a + self.batch_size
 
-def _judge(
-  run: Callable,
-  sampler: compare.Sampler,
-  stages: list[tuple],
-  micro: int,
-  k: int,
-) -> Verdict:
-  """Compares the loop with the large batch, on ever more of the data."""
-  size, sizes = micro * k, (micro, 2 * micro, 3 * micro)
-  a, b = np.split(np.arange(2 * size), 2)
+    weights = self._run(self.a, self.batch_size, k=1)
+    self.sampler = sampling.Sampler(weights)
+    sampling.finite_norm(weights, sampling.LARGE_BATCH)
+    self.after_a = self.sampler.read(weights)
 
-  def large(*parts: np.ndarray) -> np.ndarray:
-    return run(np.concatenate(parts), subject="Can't tell: at k = 1 the result")
+  def _run(self, positions: Positions, size: int, k: int) -> trees.Arrays:
+    return trees.arrays(self._train(self.examples.select(positions), size, k))
 
-  @functools.cache
-  def repeats() -> list[list[np.ndarray]]:
-    # Over several updates, only copies of one example survive a shuffle.
+  def large_batch(self, *parts: Positions) -> Vector:
+    """Trains on the parts, one after the other, without accumulation."""
+    weights = self._run(np.concatenate(parts), self.batch_size, k=1)
+    sampling.finite_norm(weights, sampling.LARGE_BATCH)
+    return self.sampler.read(weights)
+
+  def accumulated(self, positions: Positions) -> Vector:
+    weights = self._run(positions, self.micro_batch_size, self.k)
+    sampling.finite_norm(weights, sampling.ACCUMULATED)
+    return self.sampler.read(weights)
+
+  def on_copies(self, part: Positions, count: int, batch_size: int) -> Vector:
+    """Trains on `count` examples that repeat `part`, without accumulation."""
+    # The part may be all padding, so NaNs are no fault here.
+    return self.sampler.read(self._run(np.resize(part, count), batch_size, k=1))
+
+  @functools.cached_property
+  def after_b(self) -> Vector:
+    return self.large_batch(self.b)
+
+  @functools.cached_property
+  def after_a_b(self) -> Vector:
+    return self.large_batch(self.a, self.b)
+
+  @functools.cached_property
+  def repeats(self) -> list[rounding.Repeats]:
+    """The results from which the rounding error is measured."""
+    size = self.micro_batch_size
+
+    def repeat(part: Positions, updates: int) -> rounding.Repeats:
+      results = [
+        self.on_copies(part, updates * batch_size, batch_size)
+        for batch_size in (size, 2 * size, 3 * size)
+      ]
+      return rounding.Repeats(*results)
+
     return [
-      [run(np.resize(x, updates * n), n) for n in sizes]
-      for x, updates in ((a[:micro], 1), (b[:micro], 1), (a[:1], 3))
+      repeat(self.a[:size], updates=1),
+      repeat(self.b[:size], updates=1),
+      # Over several updates, only copies of one example survive a shuffle.
+      repeat(self.a[:1], updates=3),
     ]
 
-  wholes = [sampler.first, *(large(x) for _, x in stages[1:]), large(b)]
-  if all(np.array_equal(x, sampler.first) for x in wholes):
-    return Verdict('unknown', explain.MOTIONLESS)
-  ab = large(a, b)
-  one_update = sampler.per_array(ab - sampler.first).sum()
 
-  worst, early, unjudged, doubts = 0.0, 0.0, '', []
-  for (cause, positions), whole in zip(stages, wholes, strict=False):
-    if cause == 'remainder' and _drops(run, size, len(positions) % size):
-      doubts.append(Verdict('unknown', _DROPPED, worst))
+class _Stage(NamedTuple):
+  cause: verdict.Cause  # Of a failure that first shows here.
+  positions: Positions  # Of the examples to train on.
+
+
+def _stages(count: int, micro_batch_size: int, k: int) -> list[_Stage]:
+  """Chooses what to train on, from `count` examples."""
+  batch_size = micro_batch_size * k
+  updates = min(count // batch_size, 3)
+  first = np.arange(updates * batch_size)
+
+  # In sorted data, neighbours have equal counts, which hide a mean of means.
+  # So also try superbatches that each take examples from all over the data.
+  spread = np.linspace(0, count - 1, len(first)).round().astype(int)
+  spread = spread.reshape(batch_size, updates).T.ravel()
+
+  stages = [
+    _Stage('first_update', first[:batch_size]),
+    _Stage('first_update', spread[:batch_size]),
+    _Stage('later_updates', first),
+    _Stage('later_updates', spread),
+  ]
+
+  # Try the data's own remainder, and see that one has under k micro-batches.
+  own_remainder = count % batch_size
+  remainders = [own_remainder] if own_remainder else []
+  if own_remainder == 0 or own_remainder > batch_size - micro_batch_size:
+    remainders.append(micro_batch_size * (k // 2))
+  for remainder in remainders:
+    full_updates = min((count - remainder) // batch_size, 2)
+    positions = np.arange(full_updates * batch_size + remainder)
+    stages.append(_Stage('remainder', positions))
+  return stages
+
+
+def _judge(trainer: _Trainer) -> Verdict:
+  """Compares the loop with the large batch, stage by stage."""
+  stages = _stages(trainer.examples.size, trainer.micro_batch_size, trainer.k)
+  wholes = [trainer.after_a]  # The first stage is that superbatch.
+  wholes += [trainer.large_batch(stage.positions) for stage in stages[1:]]
+  others = [*wholes, trainer.after_b]
+  if all(np.array_equal(other, trainer.after_a) for other in others):
+    return Verdict('unknown', verdict.MOTIONLESS)
+  second_update = trainer.after_a_b - trainer.after_a
+  update_size = trainer.sampler.per_array(second_update).sum()
+
+  worst_difference = 0.0
+  first_update_gap = 0.0  # The largest that neither passed nor failed.
+  unjudged = ''
+  doubts = []
+  for (cause, positions), whole in zip(stages, wholes, strict=True):
+    if cause == 'remainder' and _drops_remainder(trainer, len(positions)):
+      doubts.append(Verdict('unknown', _DROPPED, worst_difference))
       break
 
-    base = compare.Baseline(sampler, wholes, whole)
-    split = run(positions, micro, k, 'Fail: the accumulated result')
-    gap = base.gap(split).sum()
-    difference = float(gap / (one_update or base.scale.sum()))
-    worst = max(worst, difference)
-    if not base.passes(split):
-      if base.is_random(whole, large(positions)) or base.is_random(
-        split, run(positions, micro, k)
-      ):
-        return Verdict('random', explain.RANDOM, difference)
-      for results in repeats():
-        base.measure(*results)
+    baseline = rounding.Baseline(trainer.sampler, whole, others)
+    split = trainer.accumulated(positions)
+    gap = baseline.gap(split).sum()
+    difference = float(gap / (update_size or baseline.scale.sum()))
+    worst_difference = max(worst_difference, difference)
 
-    seen = (
-      f'after {len(positions)} examples, in updates of {size}, the '
-      f"weights at k = {k} differ from the large batch's by "
-      f'{percent(difference)} of an update. '
-    )
-    if base.passes(split):
-      unjudged = unjudged or base.unjudged(split)
-    elif base.fails(split):
+    if not baseline.passes(split):
+      if _is_random(trainer, positions, baseline, split):
+        return Verdict('random', verdict.RANDOM, difference)
+      for repeats in trainer.repeats:
+        baseline.measure(repeats)
+    if baseline.passes(split):
+      unjudged = unjudged or baseline.name_unjudged(split)
+      continue
+
+    observation = _observation(trainer, len(positions), difference)
+    if baseline.fails(split):
       # Adam's first step keeps only signs, so its fault may fail only later.
-      if cause == 'later_updates' and early > compare.FEW * gap:
+      if cause == 'later_updates' and first_update_gap > rounding.FEW * gap:
         cause = 'first_update'
-      text = f'Fail: {seen}{base.differing(split)}{_CAUSES[cause]}'
+      text = verdict.sentences(
+        f'Fail: {observation}',
+        baseline.name_differing(split),
+        _POSSIBLE_CAUSES[cause],
+      )
       return Verdict(cause, text, difference)
-    else:
-      text = f"Can't tell: {seen}{explain.ROUNDING} Use plain SGD."
-      doubts.append(Verdict('rounding', text, difference))
-      if cause == 'first_update' and gap > compare.CLEAR * base.noise.sum():
-        early = max(early, gap)
 
-  if uncleared := _never_cleared(large, a, b, wholes[0], wholes[-1], ab):
-    return Verdict(*uncleared, worst)
-  counts = compare.listed(dict.fromkeys(len(x) for _, x in stages))
+    text = f"Can't tell: {observation} {verdict.ROUNDING} Use plain SGD."
+    doubts.append(Verdict('rounding', text, difference))
+    if cause == 'first_update' and gap > rounding.CLEAR * baseline.noise.sum():
+      first_update_gap = max(first_update_gap, gap)
+
+  never_cleared = _never_cleared(trainer, worst_difference)
+  if never_cleared is not None:
+    return never_cleared
+  if doubts:
+    return doubts[0]
+  return _pass(trainer, stages, worst_difference, unjudged)
+
+
+def _observation(trainer: _Trainer, count: int, difference: float) -> str:
   return (
-    doubts[0]
-    if doubts
-    else Verdict(
-      None,
-      (
-        f'Pass: in updates of {size}, the weights at k = {k} are the large '
-        f"batch's after {counts} examples (to {worst:.0e} of an update). "
-        f'{unjudged}{_CAVEAT}'
-      ),
-      worst,
-    )
+    f'after {count} of the {trainer.examples.size} examples, in updates of '
+    f'{trainer.batch_size}, the weights at k = {trainer.k} differ from the '
+    f"large batch's by {verdict.percent(difference)} of an update."
   )
 
 
-def _drops(run: Callable, size: int, part: int) -> bool:
-  """Whether the large batch's loop ignores a last batch of `part` examples."""
-  for example in range(min(size, 4)):  # Padding would move nothing.
-    one, more, two = (  # Copies of one example survive a shuffle.
-      run(np.full(size + n, example)) for n in (0, part, size)
-    )
-    if one.any() and (full := total(two - one)):
-      return total(more - one) < compare.MOST_PASSED * full
+def _pass(
+  trainer: _Trainer, stages: list[_Stage], difference: float, unjudged: str
+) -> Verdict:
+  counts = dict.fromkeys(len(stage.positions) for stage in stages)
+  text = verdict.sentences(
+    f'Pass: in updates of {trainer.batch_size}, the weights at '
+    f"k = {trainer.k} are the large batch's after {verdict.listed(counts)} "
+    f'examples (to {difference:.0e} of an update).',
+    unjudged,
+    _CAVEAT,
+  )
+  return Verdict(None, text, difference)
+
+
+def _is_random(
+  trainer: _Trainer,
+  positions: Positions,
+  baseline: rounding.Baseline,
+  split: Vector,
+) -> bool:
+  if baseline.is_random(baseline.whole, trainer.large_batch(positions)):
+    return True
+  return baseline.is_random(split, trainer.accumulated(positions))
+
+
+def _drops_remainder(trainer: _Trainer, count: int) -> bool:
+  """Whether, even at k = 1, the short end of `count` examples is ignored."""
+  size = trainer.batch_size
+  remainder = count % size
+  # Copies of one example survive a shuffle. Try a few, as some may be padding.
+  for position in range(min(size, 4)):
+    example = np.array([position])
+    after_one = trainer.on_copies(example, size, size)
+    after_remainder = trainer.on_copies(example, size + remainder, size)
+    after_two = trainer.on_copies(example, 2 * size, size)
+
+    full_move = total(after_two - after_one)
+    if after_one.any() and full_move:
+      short_move = total(after_remainder - after_one)
+      return short_move < rounding.MOST_PASSED * full_move
   return False
 
 
-def _never_cleared(
-  large: Callable,
-  a: np.ndarray,
-  b: np.ndarray,
-  after_a: np.ndarray,
-  after_b: np.ndarray,
-  ab: np.ndarray,
-) -> tuple[str, str] | None:
+def _never_cleared(trainer: _Trainer, difference: float) -> Verdict | None:
   """Looks for an update that repeats the one before, as happens at k = 1 too.
 
   Such a loop moves by 2A + B on the superbatches A, B. So swapping them changes
-  as much as B in place of A does. Momentum gives a little less.
+  the weights by A - B, just as A in place of B does in a single update.
+  Momentum gives a little less.
   """
-  effect, ba = after_a - after_b, large(b, a)
-  if not total(ab - after_a) > total(effect) / 2 > 0:
-    return None
-  forgotten = total(ab - ba - effect) / total(effect)
-  if forgotten > compare.MOST_PASSED:
+  a, b = trainer.a, trainer.b
+  effect_after_one = trainer.after_a - trainer.after_b
+  effect_size = total(effect_after_one)
+  second_move = total(trainer.after_a_b - trainer.after_a)
+  if effect_size == 0 or second_move <= effect_size / 2:
     return None
 
-  # Curvature gives less too. Under SGD, the effect of the first superbatch is
-  # 1 + m - c after two updates, and 1 + m + m**2 - 4 * c after three.
-  two, three = large(a, a) - ba, large(a, a, a) - large(b, a, a)
-  momentum = (4 * two - three) @ effect / (effect @ effect) - 4
-  seen = "even at k = 1, the second update applies the first one's gradient "
-  if min(forgotten, abs(1 - momentum)) < _REPEAT_ALL:
-    return 'later_updates', (
-      f'Fail: {seen}again, in full. Clear the accumulator after each update, '
-      'as zero_grad() does.'
+  after_b_a = trainer.large_batch(b, a)
+  swap = trainer.after_a_b - after_b_a
+  forgotten = total(swap - effect_after_one) / effect_size
+  if forgotten > rounding.MOST_PASSED:
+    return None
+
+  # The loss's curvature c gives less too, so tell it from a momentum m. The
+  # effect of the first superbatch grows to 1 + m - c times itself after two
+  # updates, and to 1 + m + m**2 - 4c after three. Near m = 1, four times the
+  # first of those, less the second, is 4 + m.
+  effect_after_two = trainer.large_batch(a, a) - after_b_a
+  after_b_a_a = trainer.large_batch(b, a, a)
+  effect_after_three = trainer.large_batch(a, a, a) - after_b_a_a
+  combined = 4 * effect_after_two - effect_after_three
+  growth = combined @ effect_after_one / (effect_after_one @ effect_after_one)
+  momentum = growth - 4
+
+  observation = (
+    "even at k = 1, the second update applies the first one's gradient again"
+  )
+  if min(forgotten, abs(1 - momentum)) < _REPEATS_ALL:
+    text = (
+      f'Fail: {observation}, in full. Clear the accumulator after each '
+      'update, as zero_grad() does.'
     )
-  if forgotten < _REPEAT_NEARLY_ALL:
-    return 'unknown', (
-      f"Can't tell: {seen}again, almost in full. Check again with no "
+    return Verdict('later_updates', text, difference)
+  if forgotten < _REPEATS_NEARLY_ALL:
+    text = (
+      f"Can't tell: {observation}, almost in full. Check again with no "
       'momentum and a constant rate, to see if the accumulator is cleared.'
     )
+    return Verdict('unknown', text, difference)
   return None

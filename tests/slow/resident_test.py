@@ -52,7 +52,8 @@ def test_watch_stays_within_its_limit(arrays, limit, outcome):
     ).stdout
   )
   print(f'{text}\nIt grew by {growth:.0f} MiB.')
-  assert growth < limit and outcome in text
+  assert growth < limit
+  assert outcome in text
 
 
 if __name__ == '__main__':

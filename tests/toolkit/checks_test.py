@@ -53,7 +53,9 @@ def jax_loop(loss, dtype=jnp.float32):
 @pytest.mark.parametrize('batch', [EVEN, UNEVEN])
 def test_a_pass_asks_for_unequal_counts_only_if_they_were_equal(batch):
   report = check(right, batch, 4)
-  assert report and report.cause is None and 'Adam' in report.text
+  assert report
+  assert report.cause is None
+  assert 'Adam' in report.text
   assert ('unequal counts' in report.text) == (batch is EVEN)
 
 
@@ -73,7 +75,8 @@ def test_equal_counts_hide_a_mean_of_means():
 )
 def test_wrong_weights_are_named(loop, used, remedy):
   report = check(loop, UNEVEN, 4)
-  assert not report and report.cause == 'weighting'
+  assert not report
+  assert report.cause == 'weighting'
   assert report.right == approx([0.4, 0.1, 0.2, 0.3], abs=1e-5)
   assert report.used == approx(used, abs=1e-5)
   assert remedy in report.text
@@ -125,7 +128,8 @@ def test_a_difference_that_no_weighting_explains():
     return total if k == 1 else np.clip(total, -0.1, 0.1)
 
   report = check(loop, EVEN, 4)
-  assert report.cause == 'unknown' and 'clipping' in report.text
+  assert report.cause == 'unknown'
+  assert 'clipping' in report.text
   assert f'{report.difference:.0%}' in report.text
 
 
@@ -163,13 +167,15 @@ def test_one_weight_cannot_hide_coupled_examples():
 )
 def test_it_never_passes_on_nothing(result, message):
   report = check(lambda *_: result, X, 4)
-  assert not report and message in report.text
+  assert not report
+  assert message in report.text
 
 
 def test_a_nan_from_a_micro_batch_of_padding():
   with np.errstate(invalid='ignore'):
     report = check(mean_of_means, (X, np.arange(16) < 12), 4)
-  assert not report and '0 / 0' in report.text
+  assert not report
+  assert '0 / 0' in report.text
 
 
 @pytest.mark.parametrize('k, message', [(1, 'k = 2 or more'), (3, 'multiple')])
@@ -183,7 +189,8 @@ def test_bfloat16_is_not_a_bug_and_hides_none(k):
   x = RNG.normal(size=(24, 12)).astype('f')
   loop = jax_loop(lambda y: jnp.tanh(y).mean(), jnp.bfloat16)
   report = check(loop, x, k)
-  assert report and report.difference > 1e-4
+  assert report
+  assert report.difference > 1e-4
   assert check(lambda x, k: k * loop(x, k), x, k).cause == 'weighting'
 
 
@@ -192,7 +199,8 @@ def test_a_gpus_reduced_precision_is_not_a_bug():
     return sum(np.float16(g).astype('f') for g in means(batch, k)) / k
 
   report = check(loop, EVEN, 4)
-  assert report and report.difference > 1e-4
+  assert report
+  assert report.difference > 1e-4
 
 
 @pytest.mark.parametrize('seed', range(10))
@@ -230,7 +238,8 @@ def clipped(loop, limit):
 @pytest.mark.parametrize('rate', [1e-3, 1e-4])
 def test_weights_in_place_of_their_change(rate):
   report = check(stepped(never_divided, rate), EVEN, 4)
-  assert not report and 'after minus before' in report.text
+  assert not report
+  assert 'after minus before' in report.text
   assert check(stepped(mean_of_means, rate), EVEN, 4)
 
 
@@ -247,7 +256,8 @@ def test_with_one_weight():
     return np.float32(1 - 1e-3 * sum(x.mean() for x in np.split(g, k)))
 
   report = check(loop, np.arange(1.0, 9), 4)
-  assert not report and 'after minus before' in report.text
+  assert not report
+  assert 'after minus before' in report.text
 
 
 def test_weights_that_never_move_are_no_pass():
@@ -273,7 +283,8 @@ def test_adams_first_move_hides_the_cause():
 
 def test_clipping_once_at_the_end_is_not_blamed():
   report = check(clipped(mean_of_means, 0.1), UNEVEN, 4)
-  assert not report and 'once' not in report.text
+  assert not report
+  assert 'once' not in report.text
   assert 'mean of means' in report.text
 
 
@@ -284,15 +295,33 @@ def test_one_weight_that_is_clipped_early_is_not_called_coupled():
   assert check(loop, np.array([12, -8]), 2).cause == 'unknown'
 
 
-def test_a_pass_says_what_clipping_hides():
-  report = check(clipped(never_divided, 1), EVEN, 4)
-  assert report and 'seems to be clipped' in report.text
-  assert 'k times too large' in report.text
-  assert 'seems to be clipped' not in check(right, EVEN, 4).text
+@pytest.mark.parametrize(
+  'loop, batch',
+  [
+    (clipped(never_divided, 1), EVEN),
+    (clipped(lambda g, k: k * g.mean(), 1), np.arange(1.0, 5)),
+  ],
+)
+def test_a_pass_says_what_clipping_hides(loop, batch):
+  report = check(loop, batch, 4)
+  assert report
+  assert re.search('If the result is clipped.*k times too large', report.text)
 
-  one_weight = clipped(lambda g, k: k * g.mean(), 1)
-  report = check(one_weight, np.arange(1.0, 5), 4)
-  assert report and 'seems to be clipped' in report.text
+
+def test_a_right_loop_is_never_told_that_it_clips():
+  def mean(g, k):
+    return np.mean([piece.mean(0) for piece in np.split(g, k)], 0)
+
+  # Every example's gradient has the same largest number, as if it were clipped.
+  gradients = np.column_stack([np.full(16, 5.0), X])
+  report = check(mean, gradients, 4)
+  assert report
+  assert re.findall(r'[^.]*clip', report.text) == [' If the result is clip']
+
+
+def test_a_pass_says_so_if_one_number_never_changes():
+  assert 'the same number' in check(lambda *_: 1.0, X, 4).text
+  assert 'the same number' not in check(lambda x, k: x.mean(), X, 4).text
 
 
 def test_the_same_error_at_every_k_needs_a_reference():
@@ -300,14 +329,46 @@ def test_the_same_error_at_every_k_needs_a_reference():
     return {'w': right(batch, k)['w'] * 18 / 26}
 
   truth = right(UNEVEN, 1)
-  assert check(loop, UNEVEN, 4) and check(right, UNEVEN, 4, reference=truth)
+  assert check(loop, UNEVEN, 4)
+  assert check(right, UNEVEN, 4, reference=truth)
   report = check(loop, UNEVEN, 4, reference=truth)
-  assert not report and f'{18 / 26:.3f} times the reference' in report.text
+  assert not report
+  assert f'{18 / 26:.3f} times the reference' in report.text
 
 
 @pytest.mark.parametrize('reference', [X, np.nan * W, 0 * W, W])
 def test_any_other_reference_fails(reference):
   assert not check(right, UNEVEN, 4, reference=reference)
+
+
+@pytest.mark.parametrize('loop', [right, mean_of_means])
+@pytest.mark.parametrize('reference', [0 * W, {}])  # PyTorch leaves zeros out.
+def test_a_reference_of_zeros_gives_no_percentage(loop, reference):
+  report = check(loop, UNEVEN, 4, reference=reference)
+  assert report.text.startswith('Fail')
+  assert 'The reference has only zeros.' in report.text
+  assert 'inf' not in report.text
+  assert report.difference is None or np.isfinite(report.difference)
+
+
+def test_a_reference_that_is_zero_wherever_it_is_sampled():
+  def loop(batch, k):
+    return np.resize(right(batch, k)['w'], 2**17)
+
+  reference = np.zeros(2**17)
+  reference[12345] = 1
+  report = check(loop, UNEVEN, 4, reference=reference)
+  assert report.difference == approx(np.linalg.norm(loop(UNEVEN, 1)), rel=0.05)
+
+
+def test_a_tiny_reference_gives_a_short_figure_and_no_false_factor():
+  report = check(right, UNEVEN, 4, reference=1e-30 * W)
+  assert re.search(r'differs from the reference by [\d.]+e\+3\d%', report.text)
+
+
+def test_a_whole_batch_of_zeros_gives_no_percentage():
+  report = check(lambda batch, k: (k - 1) * W, EVEN, 4)
+  assert report.text == "Can't tell: at k = 1 the result has only zeros."
 
 
 def test_a_small_array_that_is_wrong_is_named():
@@ -316,7 +377,8 @@ def test_a_small_array_that_is_wrong_is_named():
     return {'dense': mean_of_means(batch, k), 'norm': {'scale': 1e-5 * last}}
 
   report = check(loop, EVEN, 4)
-  assert report.cause == 'weighting' and report.difference < 1e-4
+  assert report.cause == 'weighting'
+  assert report.difference < 1e-4
   assert '1 of the 2 arrays: norm.scale.' in report.text
 
 
@@ -337,7 +399,8 @@ def test_one_wrong_number_among_many_does_not_pass():
     return g
 
   report = check(loop, EVEN, 4)
-  assert not report and report.difference == approx(
+  assert not report
+  assert report.difference == approx(
     10 / np.linalg.norm(loop(EVEN, 1)), rel=1e-4
   )
 
@@ -351,7 +414,8 @@ def test_an_array_too_small_to_set_against_the_reference_is_named():
     check(loop, UNEVEN, 4, reference=loop(UNEVEN, 1, x)).text for x in (1, 5)
   )
   assert 'Too small to judge were 1 of the 2 arrays: tiny' in wrong
-  assert same.startswith('Pass') and 'tiny' not in same
+  assert same.startswith('Pass')
+  assert 'tiny' not in same
 
 
 def test_a_sum_divided_by_k_is_told_its_factor():
@@ -359,7 +423,8 @@ def test_a_sum_divided_by_k_is_told_its_factor():
     return {'w': sum(summed(*p) for p in pieces(batch, k)) / k}
 
   text = check(loop, UNEVEN, 4, reference=right(UNEVEN, 1)).text
-  assert 'result is 2.5 times the reference' in text and 'by the count' in text
+  assert 'result is 2.5 times the reference' in text
+  assert 'by the count' in text
   assert 'mean is due' not in text
 
 
@@ -383,12 +448,14 @@ def test_a_penalty_per_micro_batch_is_not_called_coupled():
     return sum(summed(*p) + 0.01 * W for p in pieces(batch, k)) / len(batch[0])
 
   report = check(loop, EVEN, 4)
-  assert report.cause == 'unknown' and 'penalty' in report.text
+  assert report.cause == 'unknown'
+  assert 'penalty' in report.text
 
 
 def test_equal_examples():
   batch = np.tile(X[:1], (12, 1)), np.ones(12)
-  assert check(mean_of_means, batch, 3) and not check(never_divided, batch, 3)
+  assert check(mean_of_means, batch, 3)
+  assert not check(never_divided, batch, 3)
 
 
 def test_an_nnx_state_is_named_by_its_paths():
@@ -486,23 +553,32 @@ def test_a_remainder_that_fills_k_does_not_stand_for_a_short_one():
     for flushes in (False, True)
   )
   assert wrong.cause == 'remainder'
-  assert right and 'after 16, 48, 47, 40 examples' in right.text
+  assert right
+  assert 'after 16, 48, 47, 40 examples' in right.text
 
 
 def test_a_difference_is_given_as_a_share_of_an_update():
   report = check_training(one_weight_loop('sum'), np.ones(8), 1, 4)
-  assert report.difference == 3 and '300% of an update' in report.text
+  assert report.difference == 3
+  assert '300% of an update' in report.text
+
+
+def test_a_failure_says_how_much_of_the_data_it_took():
+  report = check_training(one_weight_loop('dropped'), np.arange(34.0), 1, 4)
+  assert 'after 10 of the 34 examples' in report.text
 
 
 def test_a_schedule_that_counts_micro_steps():
   train = one_weight_loop('schedule', rate=lambda step: 1 - step // 4 / 8)
   report = check_training(train, np.arange(1.0, 13), 1, 4)
-  assert report.cause == 'later_updates' and 'schedule' in report.text
+  assert report.cause == 'later_updates'
+  assert 'schedule' in report.text
 
 
 def test_training_that_never_moves_is_no_pass():
   report = check_training(lambda *_: W, X, 2, 2)
-  assert report.cause == 'unknown' and 'never updated' in report.text
+  assert report.cause == 'unknown'
+  assert 'never updated' in report.text
 
 
 def test_an_unseeded_shuffle():
@@ -522,14 +598,16 @@ def test_training_that_tests_nothing_is_refused(size, k):
 @pytest.mark.parametrize('data', [np.arange(1.0, 13), X[:12, 0]])
 def test_a_high_momentum_is_not_blamed(momentum, data):
   report = check_training(one_weight_loop(momentum=momentum), data, 1, 4)
-  assert report.cause in (None, 'unknown') and 'Fail' not in report.text
+  assert report.cause in (None, 'unknown')
+  assert 'Fail' not in report.text
 
 
 def test_a_pass_says_what_a_few_updates_cannot_show():
   train = one_weight_loop('schedule', rate=lambda step: 1 - step / 1e9)
   report = check_training(train, np.arange(1.0, 13), 1, 4)
   assert report.text.startswith('Pass: ')
-  assert 'long schedule' in report.text and 'zero_grad' in report.text
+  assert 'long schedule' in report.text
+  assert 'zero_grad' in report.text
 
 
 def token_mean(sentences):
@@ -606,7 +684,8 @@ def test_a_long_sum_that_saturates_in_bfloat16_is_not_blamed(rows, width):
 
   tokens = np.random.default_rng(0).zipf(1.5, size=(16, 256)) % rows
   report = check(loop, tokens, 4)
-  assert report.cause == 'rounding' and report.difference > 0.15
+  assert report.cause == 'rounding'
+  assert report.difference > 0.15
 
 
 def test_bfloat16_does_not_pass_a_small_array_that_is_wrong():

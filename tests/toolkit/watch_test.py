@@ -92,7 +92,8 @@ def test_weights_are_not_counted_as_activations():
 
 def test_the_picture(report, tmp_path):
   split, whole = (axes.lines[0].get_ydata() for axes in report.plot().axes)
-  assert (len(split), len(whole)) == (12, 3) and max(whole) > 3 * max(split)
+  assert (len(split), len(whole)) == (12, 3)
+  assert max(whole) > 3 * max(split)
   watch(plain_loss, 0.0, X[:4, 0], 2, picture=tmp_path / 'a.png')
   assert (tmp_path / 'a.png').read_bytes().startswith(b'\x89PNG')
 
@@ -115,7 +116,8 @@ def test_it_changes_nothing_and_explains_batchnorm():
     words(report),
   )
   assert report.verdict.cause == 'coupled'
-  assert 'match' not in str(report) and 'frozen' not in str(report)
+  assert 'match' not in str(report)
+  assert 'frozen' not in str(report)
 
 
 @pytest.mark.parametrize('batches, k', [(X[:8], 2), ([X[:4], X[4:8]], None)])
@@ -142,7 +144,8 @@ def test_a_plain_pytree_a_stream_and_extra_arguments():
 
 def test_different_lengths_have_no_whole_batch():
   report = watch(plain_loss, 0.0, [X[:2, :3], X[:2]])
-  assert report.difference is None and 'different lengths' in str(report)
+  assert report.difference is None
+  assert 'different lengths' in str(report)
 
 
 def test_a_chosen_weight_and_wrong_ones():
@@ -157,9 +160,11 @@ def test_a_chosen_weight_and_wrong_ones():
 def test_what_is_over_the_limit_is_skipped(report):
   limit = report.rows[-1]['whole_batch']['bytes_after_forward'] / 2**20 - 0.01
   limited = watch(loss_fn, network(), X, 4, memory_limit_mb=limit)
-  assert limited.difference is None and limited.rows[0]['bytes_before']
+  assert limited.difference is None
+  assert limited.rows[0]['bytes_before']
   assert re.search('Skipped the whole batch.*memory_limit_mb', str(limited))
-  assert 'fewer examples' in words(limited) and 'fewer' not in str(report)
+  assert 'fewer examples' in words(limited)
+  assert 'fewer' not in str(report)
   limited = watch(loss_fn, network(), X, 4, memory_limit_mb=0.01)
   assert limited.rows[0]['bytes_before'] is None
   assert limited.rows[0]['grad_norm'] == report.rows[0]['grad_norm']
@@ -186,7 +191,8 @@ def test_an_update_that_is_over_the_limit_is_skipped():
     2,
     memory_limit_mb=1,
   )
-  assert report.rows == [] and report.difference is None
+  assert report.rows == []
+  assert report.difference is None
   assert re.match("Can't tell.*Skipped the update: it needs", words(report))
 
 
@@ -260,8 +266,10 @@ def test_frozen_batchnorm_is_named():
 def test_the_count_is_not_called_examples():
   tokens = gradients([1] * 4, count=[9, 3, 6, 4])
   text = words(watch(linear_loss, helpers.Weight(), tokens, 2))
-  assert '2 micro-batches of 2' in text and 'sum 22' in text
-  assert 'micro-step count' in text and 'examples' not in text
+  assert '2 micro-batches of 2' in text
+  assert 'sum 22' in text
+  assert 'micro-step count' in text
+  assert 'examples' not in text
 
 
 def test_a_batch_that_is_split_already_shows_in_its_shape():
@@ -271,13 +279,32 @@ def test_a_batch_that_is_split_already_shows_in_its_shape():
 
 def test_many_micro_steps_are_cut_short():
   report = watch(plain_loss, 0.0, X[:64, 0], 64)
-  assert len(report.rows) == 64 and len(str(report).splitlines()) < 26
-  assert '1/64' in str(report) and '64/64' in str(report)
+  assert len(report.rows) == 64
+  assert len(str(report).splitlines()) < 26
+  assert '1/64' in str(report)
+  assert '64/64' in str(report)
 
 
 def test_zero_gradients_prove_nothing():
   report = watch(plain_loss, 0.0, np.zeros(4, 'f'), 2)
-  assert report.difference is None and "Can't tell" in str(report)
+  assert report.difference is None
+  assert "Can't tell" in str(report)
+
+
+def test_a_whole_batch_of_zeros_gives_no_percentage():
+  def loss(w, x):  # Only the whole batch has a mean of 0.
+    return w * len(x) * x.mean() ** 2, len(x), ()
+
+  report = watch(loss, 1.0, np.float32([1, 1, -1, -1]), 2)
+  assert report.headline == "Can't tell: at k = 1 the result has only zeros."
+  assert report.difference is None
+
+
+@pytest.mark.parametrize(
+  'batches', [[X[:2, :3], X[:2]], [np.zeros(2, 'f'), np.zeros(2, 'f')]]
+)
+def test_only_a_pass_has_no_verdict(batches):
+  assert watch(plain_loss, 0.0, batches).verdict.cause == 'unknown'
 
 
 def test_it_shows_the_gradient_that_trains_when_the_count_has_one():
@@ -302,7 +329,8 @@ def test_one_small_array_that_is_wrong_is_named(size, verdict):
 
   weights = {'large': jnp.ones(8), 'small': jnp.ones(())}
   report = watch(loss, weights, X[:24], 2)
-  assert report.difference < 1e-4 and re.match(verdict, words(report), re.I)
+  assert report.difference < 1e-4
+  assert re.match(verdict, words(report), re.I)
 
 
 def test_a_difference_that_there_is_no_room_to_judge_is_not_blamed():
@@ -346,7 +374,8 @@ def test_micro_batches_that_do_not_join_are_not_blamed(edges):
     for x in (X[:4], X[4:8])
   ]
   text = words(watch(graph_loss, X[9], graphs))
-  assert re.match("Can't tell.*joining", text) and 'BatchNorm' not in text
+  assert re.match("Can't tell.*joining", text)
+  assert 'BatchNorm' not in text
 
 
 @pytest.mark.parametrize('divisor, word', [(1, 'Pass'), (None, 'Fail')])
@@ -356,7 +385,8 @@ def test_bfloat16_is_not_blamed_and_does_not_hide_a_gross_fault(divisor, word):
     return y.sum() / (divisor or len(x)), len(x), ()
 
   report = watch(coarse, X[:32].T / 3, X[:64], 4)
-  assert report.headline.startswith(word) and report.difference > 1e-4
+  assert report.headline.startswith(word)
+  assert report.difference > 1e-4
 
 
 def test_a_gradient_that_is_rounded_to_bfloat16_weights_is_not_blamed():
