@@ -10,7 +10,7 @@ and backward passes are in bfloat16, and the weights and optimizer in float32.
 import collections
 from collections.abc import Callable
 import functools
-from typing import Any
+from typing import NamedTuple
 
 import jax
 from jax import flatten_util
@@ -19,10 +19,15 @@ import numpy as np
 import optax
 
 import gradaccum
+from gradaccum.checks.verdict import Verdict
 
 SEEDS = range(7000, 7060)
-MICRO_BATCH_SIZE, K, SENTENCES, TOKENS = 4, 4, 54, 8
-WORDS, WIDTH = 24, 16
+MICRO_BATCH_SIZE = 4
+K = 4
+SENTENCES = 54
+TOKENS = 8
+WORDS = 24
+WIDTH = 16
 LAYERS = {
   'query': (WIDTH, WIDTH),
   'key': (WIDTH, WIDTH),
@@ -39,9 +44,17 @@ OPTIMIZERS = {
 RIGHT = ['right', 'value_and_grad']
 BROKEN = ['mean of means', 'never divided', 'last only', 'remainder dropped']
 
+Weights = dict[str, jax.Array]
+Batch = dict[str, np.ndarray]  # Its 'tokens' and their 'mask'.
+Judge = Callable[[str, str, int], Verdict]  # Of a loop, a dtype and a seed.
 
-def draw(seed: int) -> tuple[dict, dict]:
-  """Returns first weights, and data."""
+
+class Problem(NamedTuple):
+  weights: Weights
+  data: Batch
+
+
+def draw(seed: int) -> Problem:
   rng = np.random.default_rng(seed)
   weights = {'embedding': rng.normal(size=(WORDS, WIDTH))}
   for name, shape in LAYERS.items():
@@ -52,21 +65,27 @@ def draw(seed: int) -> tuple[dict, dict]:
     'tokens': rng.integers(WORDS, size=(SENTENCES, TOKENS + 1)),
     'mask': np.arange(TOKENS) < lengths,
   }
-  return jax.tree.map(jnp.float32, weights), data
+  return Problem(jax.tree.map(jnp.float32, weights), data)
 
 
-def loss_fn(weights: dict, batch: dict, dtype: str) -> tuple:
+def loss_fn(
+  weights: Weights, batch: Batch, dtype: str
+) -> tuple[jax.Array, np.integer, tuple[()]]:
   """Returns the summed loss, the count of tokens, and no aux."""
-  w = optax.tree.cast(weights, dtype)
+  weights = optax.tree.cast(weights, dtype)
 
   def dense(name: str, x: jax.Array) -> jax.Array:
-    return x @ w[name] + w[f'{name} bias'][None, None]
+    return x @ weights[name] + weights[f'{name} bias'][None, None]
 
-  x = w['embedding'][batch['tokens'][:, :-1]]
+  x = weights['embedding'][batch['tokens'][:, :-1]]
   query, key, value = (dense(name, x) for name in ('query', 'key', 'value'))
   scores = query @ key.mT / WIDTH**0.5
-  x += jax.nn.softmax(scores, where=np.tri(TOKENS, dtype=bool)[None]) @ value
-  x += dense('down', jax.nn.relu(dense('up', jax.nn.standardize(x))))
+  is_earlier = np.tri(TOKENS, dtype=bool)[None]
+  x += jax.nn.softmax(scores, where=is_earlier) @ value
+
+  hidden = jax.nn.relu(dense('up', jax.nn.standardize(x)))
+  x += dense('down', hidden)
+
   logits = dense('head', jax.nn.standardize(x)).astype('float32')
   losses = optax.softmax_cross_entropy_with_integer_labels(
     logits, batch['tokens'][:, 1:]
@@ -76,32 +95,40 @@ def loss_fn(weights: dict, batch: dict, dtype: str) -> tuple:
 
 @functools.partial(jax.jit, static_argnames='dtype')
 def flat_gradient(
-  weights: dict, batch: dict, divisor: float, dtype: str
+  weights: Weights, batch: Batch, divisor: float, dtype: str
 ) -> jax.Array:
-  grads = jax.grad(lambda w: loss_fn(w, batch, dtype)[0] / divisor)(weights)
-  return flatten_util.ravel_pytree(grads)[0]
+  def divided_loss(weights: Weights) -> jax.Array:
+    loss, _, _ = loss_fn(weights, batch, dtype)
+    return loss / divisor
+
+  flat, _ = flatten_util.ravel_pytree(jax.grad(divided_loss)(weights))
+  return flat
 
 
 @jax.jit
-def shaped_like(weights: dict, flat: jax.Array) -> dict:
-  return flatten_util.ravel_pytree(weights)[1](flat)
+def shaped_like(weights: Weights, flat: jax.Array) -> Weights:
+  _, unflatten = flatten_util.ravel_pytree(weights)
+  return unflatten(flat)
 
 
 @functools.partial(jax.jit, static_argnames=('k', 'dtype'))
-def scanned(weights: dict, superbatch: dict, k: int, dtype: str) -> dict:
+def scanned(weights: Weights, superbatch: Batch, k: int, dtype: str) -> Weights:
   loss = functools.partial(loss_fn, dtype=dtype)
-  return gradaccum.value_and_grad(loss, k)(weights, superbatch)[1]
+  _, grads = gradaccum.value_and_grad(loss, k)(weights, superbatch)
+  return grads
 
 
 @functools.partial(jax.jit, static_argnames='optimizer')
-def apply(weights: dict, state: Any, grads: dict, optimizer: str) -> tuple:
+def apply(
+  weights: Weights, state: optax.OptState | None, grads: Weights, optimizer: str
+) -> tuple[Weights, optax.OptState]:
   tx = OPTIMIZERS[optimizer]
   state = tx.init(weights) if state is None else state
   updates, state = tx.update(grads, state, weights)
   return optax.apply_updates(weights, updates), state
 
 
-def batches(data: dict, size: int) -> list[dict]:
+def batches(data: Batch, size: int) -> list[Batch]:
   return [
     {name: x[i : i + size] for name, x in data.items()}
     for i in range(0, len(data['mask']), size)
@@ -109,45 +136,54 @@ def batches(data: dict, size: int) -> list[dict]:
 
 
 def gradient(
-  loop: str, dtype: str, weights: dict, superbatch: dict, size: int, k: int
-) -> dict:
+  loop: str, dtype: str, weights: Weights, superbatch: Batch, size: int, k: int
+) -> Weights:
   """Accumulates over micro-batches of `size`, with the loop's mistake."""
   if loop == 'value_and_grad':  # A short superbatch is padded.
     padding = (0, size * k - len(superbatch['mask'])), (0, 0)
     padded = {name: np.pad(x, padding) for name, x in superbatch.items()}
     return scanned(weights, padded, k, dtype)
 
-  pieces = batches(superbatch, size)
-  counts = np.array([x['mask'].sum() for x in pieces], 'float32')
-  means = np.array(
+  micro_batches = batches(superbatch, size)
+  counts = np.array([batch['mask'].sum() for batch in micro_batches], 'float32')
+  mean_gradients = np.array(
     [
-      flat_gradient(weights, x, count, dtype)
-      for x, count in zip(pieces, counts, strict=True)
+      flat_gradient(weights, batch, count, dtype)
+      for batch, count in zip(micro_batches, counts, strict=True)
     ]
   )
-  shares = {
-    'mean of means': np.ones_like(counts) / len(counts),
-    'never divided': np.ones_like(counts),
-    'last only': np.eye(len(counts), dtype='float32')[-1] / len(counts),
-  }
-  return shaped_like(weights, shares.get(loop, counts / counts.sum()) @ means)
+  return shaped_like(weights, shares(loop, counts) @ mean_gradients)
 
 
-def check(loop: str, dtype: str, seed: int) -> Any:
+def shares(loop: str, counts: np.ndarray) -> np.ndarray:
+  """Returns the weight that the loop gives to each micro-batch's mean."""
+  if loop == 'mean of means':
+    return np.ones_like(counts) / len(counts)
+  if loop == 'never divided':
+    return np.ones_like(counts)
+  if loop == 'last only':
+    only_last = np.zeros_like(counts)
+    only_last[-1] = 1 / len(counts)
+    return only_last
+  return counts / counts.sum()
+
+
+def check(loop: str, dtype: str, seed: int) -> Verdict:
   weights, data = draw(seed)
 
-  def run(superbatch: dict, k: int) -> dict:
+  def run(superbatch: Batch, k: int) -> Weights:
     size = len(superbatch['mask']) // k
     return gradient(loop, dtype, weights, superbatch, size, k)
 
   return gradaccum.check(run, batches(data, MICRO_BATCH_SIZE * K)[0], K)
 
 
-def check_training(optimizer: str, loop: str, dtype: str, seed: int) -> Any:
-  first, data = draw(seed)
+def check_training(optimizer: str, loop: str, dtype: str, seed: int) -> Verdict:
+  first_weights, data = draw(seed)
 
-  def train(data: dict, size: int, k: int) -> dict:
-    weights, state = first, None
+  def train(data: Batch, size: int, k: int) -> Weights:
+    weights = first_weights
+    state = None
     for superbatch in batches(data, size * k):
       is_short = len(superbatch['mask']) <= size * (k - 1)
       if not (is_short and loop == 'remainder dropped'):
@@ -158,23 +194,27 @@ def check_training(optimizer: str, loop: str, dtype: str, seed: int) -> Any:
   return gradaccum.check_training(train, data, MICRO_BATCH_SIZE, K)
 
 
-def tally(judge: Callable, loop: str, dtype: str) -> str:
-  words = collections.Counter(
-    judge(loop, dtype, seed).text.split(':')[0] for seed in SEEDS
-  )
-  return '/'.join(str(words[x]) for x in ('Pass', "Can't tell", 'Fail'))
+def tally(judge: Judge, loop: str, dtype: str) -> str:
+  counts: collections.Counter[str] = collections.Counter()
+  for seed in SEEDS:
+    word, _, _ = judge(loop, dtype, seed).text.partition(':')
+    counts[word] += 1
+  return '/'.join(str(counts[word]) for word in ('Pass', "Can't tell", 'Fail'))
+
+
+def print_rows(name: str, judge: Judge, loops: list[str]) -> None:
+  for dtype in 'float32', 'bfloat16':
+    cells = [tally(judge, loop, dtype) for loop in loops]
+    print(f'{name}, {dtype}', *cells, sep=' | ', flush=True)
 
 
 def main() -> None:
-  judges: dict[str, Callable] = {'check': check}
-  judges |= {x: functools.partial(check_training, x) for x in OPTIMIZERS}
   print(f"Pass/Can't tell/Fail, of {len(SEEDS)} seeds.")
-  print('', *RIGHT, *BROKEN, sep=' | ')
-  for name, judge in judges.items():
-    loops = RIGHT + (BROKEN[:-1] if judge is check else BROKEN)
-    for dtype in 'float32', 'bfloat16':
-      cells = (tally(judge, loop, dtype) for loop in loops)
-      print(f'{name}, {dtype}', *cells, sep=' | ', flush=True)
+  loops = RIGHT + BROKEN
+  print('', *loops, sep=' | ')
+  print_rows('check', check, loops[:-1])  # One update has no remainder.
+  for optimizer in OPTIMIZERS:
+    print_rows(optimizer, functools.partial(check_training, optimizer), loops)
 
 
 if __name__ == '__main__':

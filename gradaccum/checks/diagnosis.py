@@ -111,7 +111,9 @@ class Update:
       len(whole) == 1 and max(distances) < rounding.RESIDUE
     )
 
-    # Either of these only holds back a diagnosis that needs a plain gradient.
+    # Two signs that the result may be no plain gradient: it hardly depends on
+    # the examples, or its largest number doesn't, as with Adam's first step.
+    # They are never reported, and only keep `_diagnose` from naming a cause.
     self._may_be_weights = max(self.difference, *distances[:2]) < NEAR
     self._has_ceiling = not from_zero and math.isclose(
       np.abs(others).max(), np.abs(whole).max(), rel_tol=1e-3
@@ -194,10 +196,7 @@ class Update:
       return self._cannot_tell(verdict.ROUNDING)
 
     # A result that is no plain gradient spoils the fit just as coupling does.
-    is_too_coarse = grid > max(fit.right_misfit, slight)
-    may_be_no_gradient = (
-      self._may_be_weights or self._has_ceiling or is_too_coarse
-    )
+    may_be_no_gradient = self._may_be_weights or self._has_ceiling
     if not may_be_no_gradient and fit.is_coupled(tolerance):
       return self._fail('coupled', _COUPLED)
     return self._fail('unknown', _UNEXPLAINED)

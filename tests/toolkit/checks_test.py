@@ -602,6 +602,19 @@ def test_a_high_momentum_is_not_blamed(momentum, data):
   assert 'Fail' not in report.text
 
 
+def test_curvature_does_not_hide_an_accumulator_that_is_never_cleared():
+  def train(data, size, k):  # The loss is (w - example)**2 / 2.
+    w = accumulator = 0
+    for i in range(0, len(data), size * k):
+      accumulator += w - data[i : i + size * k].mean()
+      w -= 0.005 * accumulator
+    return w
+
+  report = check_training(train, np.arange(1.0, 13), 1, 4)
+  assert report.cause == 'later_updates'
+  assert 'zero_grad' in report.text
+
+
 def test_a_pass_says_what_a_few_updates_cannot_show():
   train = one_weight_loop('schedule', rate=lambda step: 1 - step / 1e9)
   report = check_training(train, np.arange(1.0, 13), 1, 4)
