@@ -1,8 +1,10 @@
-"""Runs docs/checking.md on PyTorch, Lightning and Transformers, without JAX.
+"""Runs our PyTorch, Lightning and Transformers code, without JAX.
 
-Installing them is the one thing here that uses the package index.
+That is the code of docs/checking.md, and two loops in the pitfalls notebook.
+Installing the frameworks is the one thing here that uses the package index.
 """
 
+import json
 import re
 import sys
 
@@ -15,41 +17,80 @@ pytestmark = pytest.mark.slow
 
 PAGE = 'docs/checking.md'
 
-# Loops in lower precision, on the model of the page's first block.
-PRECISIONS = """
-def loop(batch, k, divisor, dtype, autocast):
-  model = copy.deepcopy(first).to(dtype)
-  for x, y in zip(*(array.chunk(k) for array in batch)):
+# These two follow the page's PyTorch code, and use its model and examples.
+PRECISIONS_AND_LAYERS = """
+def loop(divided, dtype, autocast, superbatch, k):
+  model = copy.deepcopy(first_model).to(dtype)
+  for inputs, labels in zip(*(array.chunk(k) for array in superbatch)):
     with torch.autocast('cpu', enabled=autocast):
-      (cross_entropy(model(x.to(dtype)), y) / divisor).backward()
-  return (p.grad for p in model.parameters())
+      loss = cross_entropy(model(inputs.to(dtype)), labels)
+    (loss / k if divided else loss).backward()
+  return (weight.grad for weight in model.parameters())
 
+superbatch = inputs, labels.clamp(min=0)
 for how in (torch.float, False), (torch.float, True), (torch.bfloat16, False):
-  assert gradaccum.check(lambda b, k: loop(b, k, k, *how), (x, y), 3)
-  report = gradaccum.check(lambda b, k: loop(b, k, 1, *how), (x, y), 3)
+  report = gradaccum.check(lambda *a: loop(True, *how, *a), superbatch, 3)
+  assert report, report
+  report = gradaccum.check(lambda *a: loop(False, *how, *a), superbatch, 3)
   assert report.cause == 'weighting', report
 
-first = torch.nn.Sequential(first, torch.nn.Dropout(0.5))
-print(gradaccum.check(gradient, (x, y), 4).cause)  # random
-first = torch.nn.Sequential(first[0], torch.nn.BatchNorm1d(3))
-print(gradaccum.check(gradient, (x, y), 4).cause)  # coupled
+linear = first_model
+labelled = list(zip(*superbatch))
+first_model = torch.nn.Sequential(linear, torch.nn.Dropout(0.5))
+print(gradaccum.check(gradient, labelled, 4).cause)  # random
+first_model = torch.nn.Sequential(linear, torch.nn.BatchNorm1d(3))
+print(gradaccum.check(gradient, labelled, 4).cause)  # coupled
+"""
+NOTEBOOKS_LOOPS = """
+def cause(loop, data):
+  def train(data, micro_batch_size, k):
+    model = copy.deepcopy(first_model)
+    exec(loop, dict(
+      F=torch.nn.functional,
+      model=model,
+      optimizer=torch.optim.SGD(model.parameters(), lr=0.1),
+      loader=DataLoader(data, micro_batch_size),
+      k=k,
+    ))
+    return model.state_dict()
+
+  return gradaccum.check_training(train, data, 2, 4).cause
+
+labelled = list(zip(inputs, labels.clamp(min=0)))
+print(cause(usual_loop, examples))  # first_update
+print(cause(usual_loop, labelled))  # remainder
+print(cause(right_loop, examples))  # None
+print(cause(right_loop, examples[:19]))  # None
 """
 
 
-def block(library):
-  """Returns the page's first block that imports the library."""
-  return next(
-    code
-    for code in helpers.code_blocks(PAGE, 'python')
-    if f'import {library}\n' in code
-  )
+def section(title):
+  """Returns the Python code under one of the page's headings."""
+  page = helpers.page(PAGE)
+  [text] = [part for part in page.split('\n## ') if part.startswith(title)]
+  return '\n'.join(python_blocks(text))
+
+
+def python_blocks(markdown):
+  return re.findall(r'```python\n(.*?)```', markdown, re.S)
+
+
+def notebooks_loops():
+  """Returns code that defines `usual_loop` and `right_loop`, as strings."""
+  notebook = json.loads(helpers.page('notebooks/pitfalls.ipynb'))
+  text = ''.join(line for cell in notebook['cells'] for line in cell['source'])
+  usual, right = python_blocks(text)
+  return f'usual_loop = {usual!r}\nright_loop = {right!r}\n'
 
 
 def promised(code):
-  return re.findall(r'print\(.*\)  # (.*)', code)
+  outputs = re.findall(r'print\(.*\)  # (.*)', code)
+  assert len(outputs) == code.count('print('), 'A print promises nothing.'
+  assert outputs
+  return outputs
 
 
-def causes(code, folder):
+def printed(code, folder):
   (folder / 'page.py').write_text(code)
   out = shell('HF_HUB_OFFLINE=1 env/bin/python page.py', folder)
   return re.findall(r'^(\w+)$', out, re.M)  # The Trainer prints its logs too.
@@ -66,15 +107,25 @@ def test_pytorch_lightning_and_transformers_without_jax(repository, tmp_path):
   )
   assert not re.search('^jax', shell('env/bin/pip freeze', tmp_path), re.M)
 
-  code = block('torch') + block('lightning') + PRECISIONS
-  assert causes(code, tmp_path) == promised(code)
+  code = '\n'.join(
+    [
+      section('PyTorch'),
+      section('Lightning'),
+      notebooks_loops(),
+      NOTEBOOKS_LOOPS,
+      PRECISIONS_AND_LAYERS,
+    ]
+  )
+  assert printed(code, tmp_path) == promised(code)
 
-  code = block('transformers')
-  assert causes(code, tmp_path) == promised(code) == ['None']
+  code = section('Transformers')
+  assert printed(code, tmp_path) == promised(code)
   shell('env/bin/pip install -q --no-compile transformers==4.45.2', tmp_path)
-  assert causes(code, tmp_path) == ['first_update']
+  code += 'print(report.cause)'
+  assert printed(code, tmp_path) == ['False', 'first_update']
 
 
 def test_nnx(capsys):
-  exec(block('optax'), {})
-  assert capsys.readouterr().out.split() == promised(block('optax')) != []
+  code = section('Flax NNX')
+  exec(code, {})
+  assert capsys.readouterr().out.split() == promised(code)

@@ -443,6 +443,19 @@ def test_at_a_minimum_no_right_loop_fails_and_no_wrong_one_passes(seed, noise):
   assert not check(lambda batch, k: k * loop(batch, k), batch, 4)
 
 
+def test_rounding_in_terms_that_cancel_is_not_taken_for_a_mean_of_means():
+  # In this draw, the rounding errors happen to fit a weighting.
+  numbers = np.random.default_rng(117).normal(size=75)[50:]
+  x = numbers[:12, None]
+  y = x[:, 0] * numbers[12] + 1e-3 * numbers[13:]
+  w, *batch = map(np.float32, (np.linalg.lstsq(x, y)[0], x, y))
+
+  def loop(batch, k):
+    return sum(x.T @ (x @ w - y) / len(x) for x, y in pieces(batch, k)) / k
+
+  assert not check(loop, batch, 4).text.startswith('Fail')
+
+
 def test_a_penalty_per_micro_batch_is_not_called_coupled():
   def loop(batch, k):
     return sum(summed(*p) + 0.01 * W for p in pieces(batch, k)) / len(batch[0])
