@@ -196,8 +196,10 @@ class Update:
       return self._cannot_tell(verdict.ROUNDING)
 
     # A result that is no plain gradient spoils the fit just as coupling does.
+    # So does a coarse grid, such as that of a tiny move of float32 weights.
     may_be_no_gradient = self._may_be_weights or self._has_ceiling
-    if not may_be_no_gradient and fit.is_coupled(tolerance):
+    is_coarse = grid > max(fit.right_misfit, slight)
+    if not may_be_no_gradient and not is_coarse and fit.is_coupled(tolerance):
       return self._fail('coupled', _COUPLED)
     return self._fail('unknown', _UNEXPLAINED)
 

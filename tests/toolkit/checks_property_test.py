@@ -160,6 +160,15 @@ def test_check(form, rounded):
         assert report.cause == 'weighting', (where, report)
 
 
+def test_a_move_of_a_few_last_bits_is_not_called_coupled():
+  p = Problem(seed=17)  # Few draws come this close.
+
+  def loop(batch, k):
+    return move(1e-6)(p.weights, p.accumulate(p.weights, batch, k, 'one array'))
+
+  assert check(loop, p.data, p.k).cause == 'unknown'
+
+
 def train(p, optimizer, bug, data, micro_batch_size, k):
   """One epoch, with a seeded shuffle, a schedule and clipping."""
   w, size = dict(p.weights), micro_batch_size * k
