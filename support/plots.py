@@ -30,7 +30,7 @@ def first_update(workdir: Path) -> Figure:
     figure.text(0.5, 0.5, 'The first update was not traced.', ha='center')
     return figure
 
-  sums, means, memory_axes = figure.subplots(1, 3, width_ratios=[3, 1.6, 4])
+  sums, means, memory_axes = figure.subplots(1, 3, width_ratios=[3, 1.8, 3.6])
   _draw_sums(sums, rows)
   _draw_means(means, rows)
   _draw_memory_panel(memory_axes, rows)
@@ -56,13 +56,23 @@ def _draw_sums(axes: Axes, rows: list[logs.Fields]) -> None:
     axes.bar_label(
       bars, [f'{grad:+.3g}' for grad in grads], label_type='center'
     )
+  # An arrowhead at the end of each bar shows which way it goes.
+  for sign, marker in (1, '^'), (-1, 'v'):
+    has_sign = np.sign(grads) == sign
+    axes.scatter(
+      micro_steps[has_sign],
+      accumulator[has_sign],
+      marker=marker,
+      color=_BLUE,
+      zorder=3,
+    )
   axes.hlines(
     accumulator,
     micro_steps - 0.3,
     micro_steps + 0.7,
     color=_ORANGE,
     linewidth=2.5,
-    label='the accumulator after it',
+    label='the running sum',
   )
   axes.axhline(0, color='black', linewidth=0.8)
   axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
@@ -84,7 +94,7 @@ def _draw_means(axes: Axes, rows: list[logs.Fields]) -> None:
   axes.bar_label(bars, fmt='%+.6f', label_type='center', fontsize=9)
   axes.axhline(0, color='black', linewidth=0.8)
   count = _column(rows, 'examples').sum()
-  axes.set(title=f'Divide once, by {count:g}', yticks=[0])
+  axes.set(title=f'Divide once, by {count:g}', ylabel='mean gradient')
 
 
 def _draw_memory_panel(axes: Axes, rows: list[logs.Fields]) -> None:
