@@ -145,8 +145,12 @@ def split(superbatch: PyTree, k: int) -> PyTree:
   lengths = {shape[0] if shape else 0 for shape in shapes.values()}
   examples = min(lengths, default=0)
   if len(lengths) != 1 or not 0 < k <= examples or examples % k != 0:
+    if len(lengths) == 1:
+      cause = f'k = {k} does not divide {examples} examples'
+    else:
+      cause = 'The first axes differ'
     raise ValueError(
-      f'Cannot split {shapes} into k = {k}. Every array must have the '
+      f'{cause}. Cannot split {shapes} into k = {k}. Every array must have the '
       'examples on its first axis, padded to a multiple of k. If time comes '
       "first, swap the axes. Keep each example's own data, such as its first "
       'state, in the superbatch. Only what all examples share, such as a '

@@ -17,7 +17,8 @@ def check_result(result: PyTree) -> None:
       return
   raise TypeError(
     'loss_fn must return the summed loss, the count (one number) and aux: '
-    '`return losses.sum(), len(losses), {}`'
+    '`return losses.sum(), losses.size, {}`, or with a mask, '
+    '`return losses.sum(where=mask), mask.sum(), {}`.'
   )
 
 

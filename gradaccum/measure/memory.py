@@ -22,7 +22,7 @@ Jitted = Callable[..., Tree]  # From `jax.jit`, `nnx.jit` or `eqx.filter_jit`.
 
 _NO_BFLOAT16 = (
   'This GPU has no bfloat16 matrix products: they came with Ampere, and a T4 '
-  'or a V100 is older. Compute in float32, or in float16 with float32 weights '
+  'is older. Compute in float32, or in float16 with float32 weights '
   'and loss scaling (docs/recipes.md), or use an L4, an A100 or an H100.'
 )
 _NO_ROOM_TO_COMPILE = (

@@ -26,6 +26,7 @@ from gradaccum.measure.sizing import Row
 from gradaccum.measure.tables import mib
 from gradaccum.multisteps import MultiSteps
 
+_THIN_MARGIN = 0.05  # With less of the limit to spare, the table says so.
 _LEAVE_ROOM = (
   "That counts the step's arrays only. Leave room for the runtime, the "
   'compiler, other data, arrays that the loss closes over, and fragmentation.'
@@ -300,7 +301,10 @@ def _margin(peak: int | None, limit_mb: float) -> str:
   if peak is None:
     return 'unknown'
   limit = limit_mb * memory.MIB
-  if peak <= limit:
+  if peak <= (1 - _THIN_MARGIN) * limit:
     return 'yes'
+  if peak <= limit:
+    spare = math.floor(limit - peak)
+    return f'only just: {mib(spare)} to spare'
   excess = math.ceil(peak - limit)
   return f'{mib(excess)} over ({tables.percent(excess / limit)})'
