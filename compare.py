@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 import copy
-import functools
 import statistics
 import time
 from typing import NamedTuple
@@ -26,7 +25,7 @@ from support import (
   workdirs,
 )
 from support.compare_report import Row
-from support.types import Batch, Folder, Sizes, Strategy, Switch
+from support.types import Batch, Folder, Sizes, Switch
 import tracing
 
 # The signatures of `train.create_model` and `train.create_optimizer`.
@@ -156,7 +155,7 @@ class Trial:
     if not self.fits:
       return None
     case = self._case
-    strategy = _strategy(self._switch, case.accumulation, tx, case.k)
+    strategy = self._switch(case.accumulation, tx, case.k)
 
     with memory.skip_if_it_runs_out(f'{case.accumulation} at k = {case.k}'):
       model = copy.deepcopy(self._model)
@@ -180,13 +179,6 @@ class Trial:
 
     self.fits = False  # We get here only if the block ran out of memory.
     return None
-
-
-@functools.cache  # A new `optax.MultiSteps` would have to be compiled anew.
-def _strategy(
-  switch: Switch, accumulation: str, tx: optax.GradientTransformation, k: int
-) -> Strategy:
-  return switch(accumulation, tx, k)
 
 
 def _compare_weights(

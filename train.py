@@ -13,6 +13,7 @@ once.
 `switch` chooses one, and `train_and_evaluate` has the training loop.
 """
 
+import functools
 from typing import NamedTuple
 
 from clu import metrics
@@ -316,6 +317,7 @@ def evaluate(
   return scores.average(records)
 
 
+@functools.cache  # A new `optax.MultiSteps` would have to be compiled anew.
 def switch(
   accumulation: str, tx: optax.GradientTransformation, k: int
 ) -> Strategy:

@@ -10,5 +10,5 @@ def get_config() -> ml_collections.ConfigDict:
   config.dataset = 'sample'
   config.num_epochs = 5
   config.learning_rate = 0.1  # A higher one is unstable in so short a run.
-  config.trace_every = 2  # Often enough for the learning curves.
+  config.trace_every = 4  # Often enough for the learning curves.
   return config
