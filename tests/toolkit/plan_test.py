@@ -1,5 +1,6 @@
 """`plan`, against XLA's figures for the step that a reader writes."""
 
+import dataclasses
 import io
 import re
 import sys
@@ -119,6 +120,15 @@ def test_the_table_says_by_how_much_the_k_before_missed(report):
   mib = report.missed['peak'] / 2**20
   line = f'2 8 - {mib:.2f} MiB {mib - 7:.2f} MiB over ({mib / 7 - 1:.0%})'
   assert line in words(report)
+
+
+def test_the_table_says_when_a_step_only_just_fits(report):
+  limit_mb = report.rows[1]['peak'] / 2**20 + 0.125
+  assert 'only just' not in words(
+    dataclasses.replace(report, memory_limit_mb=99)
+  )
+  tight = dataclasses.replace(report, memory_limit_mb=limit_mb)
+  assert 'only just: 0.12 MiB to spare' in words(tight)
 
 
 def test_the_advice_gives_the_share_of_the_weights_and_their_cure(report):
