@@ -4,9 +4,11 @@ Orbax only ever works in a temporary folder, and we copy its files from there.
 Otherwise it would read brackets in the workdir's name as a pattern.
 """
 
+import functools
 import logging
 from pathlib import Path
 import shutil
+import sys
 import tempfile
 import warnings
 
@@ -32,7 +34,8 @@ def save(workdir: Path, step: int, arrays: NamedArrays) -> None:
   unfinished = workdir / 'checkpoints' / 'new.orbax-checkpoint-tmp'
   shutil.rmtree(unfinished, ignore_errors=True)  # A kill may have left one.
 
-  with tempfile.TemporaryDirectory() as scratch:
+  # After a failure, other writes may still add files during the clean-up.
+  with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
     written = _save_with_orbax(Path(scratch), arrays | {'checksum': checksum})
     files.copy_folder(written, unfinished)
   unfinished.rename(workdir / 'checkpoints' / str(step))
@@ -73,6 +76,7 @@ def _save_with_orbax(scratch: Path, arrays: NamedArrays) -> Path:
       active_processes={0}
     ),
   )
+  _silence_abandoned_writes()
   logging.disable(logging.ERROR)  # Orbax would log a failure many times over.
   try:
     with ocp.CheckpointManager(scratch, options=options) as manager:
@@ -87,6 +91,26 @@ def _save_with_orbax(scratch: Path, arrays: NamedArrays) -> Path:
   finally:
     logging.disable(logging.NOTSET)
   return scratch / '0'
+
+
+@functools.cache  # Once is enough.
+def _silence_abandoned_writes() -> None:
+  """Drops the tracebacks that would follow a failed write, one for each array.
+
+  Orbax gives up at the first failure, but its other writes go on in threads.
+  They may end at any later time, so these two filters stay.
+  """
+  usual_hook = sys.unraisablehook
+
+  def skip_closed_loop(report: 'sys.UnraisableHookArgs') -> None:
+    if str(report.exc_value) != 'Event loop is closed':
+      usual_hook(report)
+
+  def is_not_from_orbax(record: logging.LogRecord) -> bool:
+    return 'orbax-checkpoint-tmp' not in record.getMessage()
+
+  sys.unraisablehook = skip_closed_loop
+  logging.getLogger('asyncio').addFilter(is_not_from_orbax)
 
 
 def _read_store(folder: str) -> NamedArrays:

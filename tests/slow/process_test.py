@@ -235,3 +235,29 @@ def test_a_write_that_fails_inside_orbax_gives_a_short_message(tmp_path):
   assert result.stderr.startswith('Error: Cannot write a checkpoint')
   assert 'File too large' in result.stderr
   assert 'Traceback' not in result.stderr
+
+
+SAVE_MANY_ARRAYS = """
+import pathlib, resource, sys
+import numpy as np
+import orbax.checkpoint
+from support import checkpoints, InputError
+
+random = np.random.default_rng(0)
+arrays = {f'array{i}': random.random(20_000) for i in range(30)}
+resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+for _ in range(30):
+  try:
+    checkpoints.save(pathlib.Path(sys.argv[1]), 1, arrays)
+  except InputError:
+    print('refused')
+"""
+
+
+def test_writes_that_outlive_a_failure_print_nothing(tmp_path):
+  """They race with the error, so there are many, and many tries."""
+  result = helpers.python(
+    '-c', SAVE_MANY_ARRAYS, tmp_path, TMPDIR=str(tmp_path)
+  )
+  assert result.stdout.split() == ['refused'] * 30
+  assert result.stderr == ''
