@@ -1,6 +1,7 @@
 """Runs the notebooks as Colab would. As a script, stores their outputs."""
 
 import base64
+import copy
 import hashlib
 import http.server
 import itertools
@@ -297,12 +298,9 @@ def run_first_part(folder, kernel, monkeypatch):
     try:
       url = f'http://127.0.0.1:{server.server_port}'
       download.source = re.sub("https://[^']*", url, download.source)
-      with pytest.raises(
-        nbclient.exceptions.CellExecutionError, match='is damaged'
-      ):
-        execute(
-          nbformat.v4.new_notebook(cells=[download.copy()]), folder, kernel
-        )
+      with pytest.raises(nbclient.exceptions.CellExecutionError) as refusal:
+        execute(copy.deepcopy(notebook), folder, kernel)
+      assert refusal.value.evalue.startswith('The download is damaged')
 
       sha256 = hashlib.sha256(body).hexdigest()
       download.source = re.sub('[0-9a-f]{64}', sha256, download.source)
