@@ -84,9 +84,9 @@ def _verdict(whole: Row, others: list[Row]) -> str:
   leanest = min(accumulating, key=_peak_or_infinity)
   saves = _peak_or_infinity(leanest) < _peak_or_infinity(whole)
   return (
-    f'Accumulation {"saves" if saves else "costs"} memory here: at best '
-    f'{tables.mib(leanest["peak"])} MiB, for {leanest["accumulation"]} at '
-    f'k = {leanest["accum_steps"]}.'
+    f'Accumulation {"saves" if saves else "costs"} memory here. Its lowest '
+    f'peak is {tables.mib(leanest["peak"])} MiB, for {leanest["accumulation"]} '
+    f'at k = {leanest["accum_steps"]}.'
   )
 
 
