@@ -54,19 +54,23 @@ def programs() -> dict[str, str]:
 def variations() -> dict[str, str]:
   """Returns the other programs whose peaks the page gives."""
   _, _, split, recomputed, chunked, half_precision = programs().values()
-  scan = (
-    'x, _ = jax.lax.scan(lambda x, block: (block(x), None), x, self.blocks)'
-  )
-  loop = (
-    'for i in range(DEPTH): x = jax.tree.map(lambda w: w[i], self.blocks)(x)'
-  )
   return {
-    'A Python loop over blocks': replace(split, scan, loop),
-    'The loop, recomputed': replace(recomputed, scan, loop),
+    'A Python loop over blocks': with_list_of_blocks(split),
+    'The loop, recomputed': with_list_of_blocks(recomputed),
     'bfloat16': replace(half_precision, 'float16', 'bfloat16'),
     'k = 1, recomputed': replace(recomputed, 'k=4', 'k=1'),
     'k = 1, recomputed and in chunks': replace(chunked, 'k=4', 'k=1'),
   }
+
+
+def with_list_of_blocks(source: str) -> str:
+  """Replaces the scan over stacked blocks by a Python loop over a list."""
+  stack = 'jax.tree.map(lambda *weights: jnp.stack(weights), *blocks)'
+  source = replace(source, stack, 'nnx.List(blocks)')
+  scan = (
+    'x, _ = jax.lax.scan(lambda x, block: (block(x), None), x, self.blocks)'
+  )
+  return replace(source, scan, 'for block in self.blocks: x = block(x)')
 
 
 def run(source: str) -> types.ModuleType:
