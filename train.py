@@ -119,8 +119,9 @@ def micro_step(model: nnx.Module, batch: Batch) -> tuple[nnx.State, Record]:
   # exist only during this call, and that is how accumulation saves memory.
   # `has_aux` says that `score` returns a record beside the loss.
   grads, record = nnx.grad(score, has_aux=True, allow_int=True)(model, batch)
-  # In NNX's tree mode, `nnx.grad` covers the state too, integers included. That
-  # is why we allow those above, and keep only the weights' gradients here.
+  # Depending on Flax's settings, `nnx.grad` may cover the model's state too,
+  # which can hold integers. So we allow those above, and keep only the weights'
+  # gradients here.
   grads = nnx.state(grads, nnx.Param)
 
   # Add any number to the record, and it appears in trace.jsonl. For example:
@@ -248,10 +249,13 @@ def divide(
 def undo_if_all_padding(
   model: nnx.Module, state_before: nnx.State, grads: nnx.State, record: Record
 ) -> tuple[nnx.State, Record]:
-  """Keeps a micro-batch with no real examples from changing anything.
+  """Drops the NaNs and the new state of a micro-batch with no real examples.
 
-  Its gradient should be 0. But a layer such as BatchNorm computes 0 / 0 there,
-  and the NaNs would reach the gradient, the record and the model's state.
+  A layer such as BatchNorm computes 0 / 0 there, and the NaNs would reach the
+  gradient, the record and the model's state.
+
+  Finite numbers are kept. Under our `loss_fn` that gradient is 0 anyway, but
+  some losses sum over examples that they don't count.
   """
   is_empty = record['count'] == 0
   state_after = nnx.state(model, NOT_WEIGHTS)
