@@ -192,12 +192,13 @@ class _Accumulation:
       grads = optax.tree.cast_like(accumulator, batch.grads)
       return self.opt.update(grads, opt_state, params, **extra)
 
-    mini_step = old.mini_step + ~skip
+    mini_step = old.mini_step + ~skip  # One more, unless it is skipped.
     is_full = mini_step >= self._k_at(old.gradient_step)
     due = (mini_step > 0) & (batch.flush | is_full)
     applied = _apply_if(due, run_opt, added.acc_grads, old.inner_opt_state)
 
-    empty_steps = jnp.int32(old.empty_steps) + ((batch.count == 0) & ~skip)
+    is_empty = (batch.count == 0) & ~skip
+    empty_steps = jnp.int32(old.empty_steps) + is_empty
     mini_step = _zero_if(due, mini_step)
     gradient_step = old.gradient_step + due
     acc_count, empty_steps, acc_value, value_count = _zero_if(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 import numpy as np
 
@@ -145,11 +146,13 @@ def curves(workdirs: Iterable[Folder]) -> Figure:
   )
   panels = figure.subplots(1, len(score_names), squeeze=False)[0]
   for axes, score_name in zip(panels, score_names, strict=True):
-    for index, path in enumerate(paths):
+    marks = [
       _draw_score(axes, path, score_name, index)
+      for index, path in enumerate(paths)
+    ]
     axes.set(xlabel='examples seen', ylabel=score_name)
 
-  marks = panels[0].lines[1::2]  # Each run has drawn a line, and then marks.
+  # A run's marks look the same in every panel, so one legend will do.
   panels[0].legend(marks, [_as_text(path.name) for path in paths])
   return figure
 
@@ -160,7 +163,10 @@ def _has_accuracy(workdir: Path) -> bool:
   )
 
 
-def _draw_score(axes: Axes, workdir: Path, score_name: str, index: int) -> None:
+def _draw_score(
+  axes: Axes, workdir: Path, score_name: str, index: int
+) -> Line2D:
+  """Draws one run's training line and test marks, and returns the marks."""
   epochs = logs.read(workdir, logs.METRICS)
   trace = logs.read(workdir, logs.TRACE)
   updates = [row for row in trace if 'update_scores' in row]
@@ -178,7 +184,7 @@ def _draw_score(axes: Axes, workdir: Path, score_name: str, index: int) -> None:
   axes.plot(
     examples_seen, training, color=colour, linestyle=line_style, linewidth=1
   )
-  axes.plot(
+  (marks,) = axes.plot(
     _column(epochs, 'examples_seen'),
     _column(epochs, f'test_{score_name}'),
     marker,
@@ -186,6 +192,7 @@ def _draw_score(axes: Axes, workdir: Path, score_name: str, index: int) -> None:
     markersize=9,
     markerfacecolor='none',
   )
+  return marks
 
 
 def draw_peaks(axes: Axes, updates: Mapping[str, Sizes]) -> None:
