@@ -21,6 +21,7 @@ from benchmarks import gpt2
 from benchmarks import steps
 from benchmarks.steps import ADAMW
 import gradaccum
+from gradaccum.core import jaxprs
 from gradaccum.measure import memory, tables
 
 PAGE = pathlib.Path(__file__).parents[1] / 'docs' / 'memory.md'
@@ -102,10 +103,9 @@ def multiplications(jaxpr: core.Jaxpr) -> int:
       product: Any = equation.outvars[0].aval
       terms = math.prod(left.shape[axis] for axis in summed_axes)
       total += terms * product.size
-    for value in equation.params.values():
-      body = getattr(value, 'jaxpr', value)
-      if isinstance(body, core.Jaxpr):
-        total += equation.params.get('length', 1) * multiplications(body)
+    turns = equation.params.get('length', 1)  # Only a scan has a length.
+    for body in jaxprs.bodies(equation):
+      total += turns * multiplications(body)
   return total
 
 

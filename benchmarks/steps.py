@@ -136,12 +136,11 @@ def copies(
   model: Model,
   batch: Batch,
   tx: optax.GradientTransformation,
-  gradient: Gradient = whole,
   donate: bool = True,
 ) -> float:
-  """Returns that peak in copies of the weights."""
+  """Returns the peak of a plain step, in copies of the weights."""
   weights_mib = memory.nbytes(nnx.state(model, nnx.Param)) / memory.MIB
-  return peak(device, model, batch, tx, gradient, donate) / weights_mib
+  return peak(device, model, batch, tx, donate=donate) / weights_mib
 
 
 @functools.cache

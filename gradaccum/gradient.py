@@ -36,7 +36,6 @@ from gradaccum.core.flat import (
 from gradaccum.core.micro_step import MicroStep
 from gradaccum.core.micro_step import Observer
 from gradaccum.core.micro_step import Total
-from gradaccum.core.micro_step import widen as widen  # For the replay.
 from gradaccum.core.micro_step import zeros
 from gradaccum.core.program import Accumulated
 

@@ -4,13 +4,14 @@ from collections.abc import Iterable
 import os
 import sys
 
-import jax
 from tqdm import tqdm
+
+from support import hosts
 
 
 def say(text: str) -> None:
   """Prints the text. The first host speaks for all."""
-  if jax.process_index() != 0:
+  if not hosts.is_first():
     return
   try:
     tqdm.write(printable(text))

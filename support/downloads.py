@@ -1,7 +1,6 @@
 """Downloads MNIST and its kin, into the cache that TensorFlow Datasets uses."""
 
 import contextlib
-import gzip
 import hashlib
 import os
 from pathlib import Path
@@ -9,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from support import files, InputError
+from support import files, formats, InputError
 from support.types import ImagesAndLabels
 
 _RETRIES = 2
@@ -109,7 +108,7 @@ def load(dataset: str) -> tuple[ImagesAndLabels, ImagesAndLabels]:
 
   def read(file: File) -> np.ndarray:
     path = _find(dataset, file) or _download(dataset, file)
-    return _parse_idx(gzip.decompress(path.read_bytes()))
+    return formats.read_idx(path)
 
   train_set = read(source.train_images), read(source.train_labels)
   test_set = read(source.test_images), read(source.test_labels)
@@ -158,14 +157,6 @@ def _download(dataset: str, file: File) -> Path:
       f'Cannot get {dataset}: {error}\nPut its four .gz files in '
       f'{_own_folder(dataset)}, or use dataset=sample.'
     ) from error
-
-
-def _parse_idx(body: bytes) -> np.ndarray:
-  """Parses MNIST's format: a header with the shape, and then the bytes."""
-  rank = body[3]
-  shape = np.frombuffer(body, '>u4', count=rank, offset=4)
-  header_size = 4 + shape.nbytes
-  return np.frombuffer(body, np.uint8, offset=header_size).reshape(shape)
 
 
 def load_with_tfds(name: str) -> tuple[ImagesAndLabels, ImagesAndLabels]:

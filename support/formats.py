@@ -155,7 +155,7 @@ def _read_array(candidate: Candidate) -> np.ndarray:
   with _reading(candidate.path):
     if candidate.member or candidate.path.suffix.lower() == '.npz':
       return _read_npz(candidate.path, candidate.member)
-    return _read_idx(candidate.path)
+    return read_idx(candidate.path)
 
 
 def _read_npz(path: Path, member: str | None) -> np.ndarray:
@@ -180,7 +180,7 @@ def _open_npz(path: Path) -> zipfile.ZipFile:
     raise ValueError('it is not an .npz file, or only a part of one') from error
 
 
-def _read_idx(path: Path) -> np.ndarray:
+def read_idx(path: Path) -> np.ndarray:
   """Reads MNIST's format, gzipped or not, whatever the file's name says."""
   with path.open('rb') as raw_file:
     is_gzipped = raw_file.peek(2).startswith(_GZIP_SIGNATURE)

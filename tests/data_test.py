@@ -148,11 +148,11 @@ def test_other_downloads_in_the_cache_are_not_read(
   (tmp_path / 'downloads' / 'dangling.gz').symlink_to('nowhere')
   read = []
 
-  def read_bytes(path, original=pathlib.Path.read_bytes):
+  def spy(path, *args, original=pathlib.Path.open, **kwargs):
     read.append(path.name)
-    return original(path)
+    return original(path, *args, **kwargs)
 
-  monkeypatch.setattr(pathlib.Path, 'read_bytes', read_bytes)
+  monkeypatch.setattr(pathlib.Path, 'open', spy)  # `read_bytes` calls it too.
   assert len(load('mnist')[0]) == 40
   assert len(read) == 4
   assert 'neighbour.gz' not in read

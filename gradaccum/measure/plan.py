@@ -9,6 +9,7 @@ from flax.training.train_state import TrainState
 from matplotlib.figure import Figure
 import optax
 
+from gradaccum.core.flat import LossFn
 from gradaccum.measure import (
   advice,
   footprint,
@@ -109,7 +110,7 @@ class Plan:
 
 
 def plan(
-  loss_fn: sizing.LossFn,
+  loss_fn: LossFn,
   model: Tree,
   tx: Optimizer,
   superbatch: Tree,

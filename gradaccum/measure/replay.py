@@ -4,11 +4,10 @@ A compiled micro-step hides its activations. Here the forward pass returns them
 as real arrays, and the backward pass is a second call.
 """
 
-from collections.abc import Callable
 import dataclasses
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from flax import nnx
 import jax
@@ -18,13 +17,11 @@ import optax
 from gradaccum import gradient
 from gradaccum.checks import trees
 from gradaccum.checks.trees import Tree
-from gradaccum.core import guards
-from gradaccum.core.flat import Flat
+from gradaccum.core import guards, micro_step
+from gradaccum.core.flat import Flat, LossFn
 from gradaccum.core.jaxprs import is_key
 from gradaccum.measure import memory, record, room, sizing
 
-# `loss_fn(model, batch, *args)` gives the summed loss, the count, and any aux.
-LossFn = Callable[..., tuple[Any, Any, Tree]]
 # Variables that are neither weights nor random keys, by position in `Flat`.
 State = dict[int, jax.Array]
 
@@ -122,7 +119,7 @@ class Replay:
     """
 
     def loss_with_sums_as_aux(*args: Tree) -> tuple[jax.Array, jax.Array, Sums]:
-      result = self._loss_fn(*args)
+      result: Tree = self._loss_fn(*args)  # Anything, until it is checked.
       guards.check_result(result)
       loss, count, _ = result
       return loss, count, Sums(loss, count)
@@ -178,7 +175,7 @@ class Replay:
 
     accumulator = None
     if with_accumulator:
-      accumulator = gradient.zeros(self.weights).grads
+      accumulator = micro_step.zeros(self.weights).grads
     bytes_before = bytes_in_use(accumulator)
 
     backward, state, sums = self._forward(inputs)
@@ -263,7 +260,7 @@ class Replay:
 def _backward_pass(inputs: _Inputs, backward: Tree) -> list[jax.Array]:
   backward = _resolve_references(backward, inputs)
   (grads,) = backward(jnp.ones(()))
-  return gradient.widen(grads)
+  return micro_step.widen(grads)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

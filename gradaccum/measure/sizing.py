@@ -10,13 +10,10 @@ import numpy as np
 import optax
 
 from gradaccum import gradient
-from gradaccum.core.flat import Flat
+from gradaccum.core.flat import Flat, LossFn
 from gradaccum.measure import footprint, memory
 from gradaccum.measure.memory import Tree
 from gradaccum.multisteps import MultiSteps
-
-# Returns the summed loss, the count, and aux.
-LossFn = Callable[..., tuple[jax.typing.ArrayLike, jax.typing.ArrayLike, Tree]]
 
 Method = Literal['none', 'scan', 'gradaccum.MultiSteps', 'multisteps']
 WHOLE: Method = 'none'
@@ -127,8 +124,12 @@ class Steps:
 
   def smallest_k(self, method: Method, limit: float) -> int | None:
     """Searches by halves from k = 2, where the peak falls as k rises."""
+
+    def fits_at(k: int) -> bool:
+      return self.fits(method, k, limit)
+
     ks = self.ks[1:]
-    index = bisect.bisect(ks, False, key=lambda k: self.fits(method, k, limit))
+    index = bisect.bisect_left(ks, True, key=fits_at)  # Finds the first True.
     return ks[index] if index < len(ks) else None
 
   def rows(self, ks: list[int]) -> list[Row]:
@@ -140,7 +141,9 @@ class Steps:
       rows += [self.row(method, ks[0]) for method in _WRAPPERS]
 
     for row in rows:
-      row['peak_not_donated'] = self._peak(row['method'], row['k'], False)
+      row['peak_not_donated'] = self._peak(
+        row['method'], row['k'], donate=False
+      )
     return rows
 
   def row(self, method: Method, k: int) -> Row:

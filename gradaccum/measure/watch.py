@@ -10,10 +10,9 @@ import numpy as np
 
 from gradaccum import gradient
 from gradaccum.checks.trees import Tree
-from gradaccum.core.flat import Flat
+from gradaccum.core.flat import Flat, LossFn
 from gradaccum.measure import memory, record, room, sizing, whole_batch
 from gradaccum.measure.replay import Accumulated
-from gradaccum.measure.replay import LossFn
 from gradaccum.measure.replay import Replay
 from gradaccum.measure.report import Report
 
